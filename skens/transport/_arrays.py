@@ -1,0 +1,86 @@
+"""The few array operations that POT's backend lacks, for NumPy and torch alike."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from ot.backend import get_backend
+
+Array: TypeAlias = Any  # a NumPy array or a torch tensor
+
+# Finite stand-ins for log 0 keep NaN out of the log domain and its gradients. A zero in a kernel
+# is a move of enormous cost, taken only when mass has no other way; missing mass is never used.
+LOG_ZERO_KERNEL = -1e6
+LOG_ZERO_MASS = -1e15
+
+
+def as_float(values: Any) -> Array:
+    """`values` as an array or tensor: float32 if it is that or narrower, else float64."""
+    if isinstance(values, torch.Tensor):
+        narrow = values.is_floating_point() and values.dtype != torch.float64
+        return values.to(torch.float32 if narrow else torch.float64)
+    values = np.asarray(values)
+    narrow = values.dtype in (np.float16, np.float32)
+    return values.astype(np.float32 if narrow else np.float64, copy=False)
+
+
+def as_type(values: Any, like: Array) -> Array:
+    """`values` in the library, dtype and device of `like`; not a copy if it is so already."""
+    if not isinstance(like, torch.Tensor):
+        return to_numpy(values).astype(like.dtype, copy=False)
+    return to_tensor(values).to(device=like.device, dtype=like.dtype)
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    """`values` on the host, without gradients."""
+    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
+def to_tensor(values: Any) -> torch.Tensor:
+    """`values` as a tensor, copied only if torch can't share its memory."""
+    if isinstance(values, torch.Tensor):
+        return values
+    return torch.from_numpy(np.require(values, requirements="CWE"))
+
+
+def widen(values: Array) -> Array:
+    """`values` in float64."""
+    if isinstance(values, torch.Tensor):
+        return values.double()
+    return values.astype(np.float64, copy=False)
+
+
+def finfo(values: Array) -> Any:
+    """The limits of `values`' dtype."""
+    return torch.finfo(values.dtype) if isinstance(values, torch.Tensor) else np.finfo(values.dtype)
+
+
+def needs_grad(values: Any) -> bool:
+    """Whether torch is recording operations on `values`."""
+    return getattr(values, "requires_grad", False) and torch.is_grad_enabled()
+
+
+def amax(values: Array, axis: int) -> Array:
+    """The maximum along an axis, outside the graph. POT's also finds indices, which is slow."""
+    return values.detach().amax(axis) if isinstance(values, torch.Tensor) else values.max(axis)
+
+
+def amin(values: Array, axis: int) -> Array:
+    """The minimum along an axis, outside the graph."""
+    return values.detach().amin(axis) if isinstance(values, torch.Tensor) else values.min(axis)
+
+
+def safe_log(values: Array, log_zero: float) -> Array:
+    """The logarithm, with `log_zero` and a zero gradient where `values` is 0."""
+    nx = get_backend(values)
+    positive = values > 0
+    return nx.where(positive, nx.log(nx.where(positive, values, 1.0)), log_zero)
+
+
+def logsumexp(values: Array) -> Array:
+    """log Σ exp along the first axis, for finite values. Several times faster than SciPy's."""
+    nx = get_backend(values)
+    top = amax(values, 0)
+    return nx.log(nx.sum(nx.exp(values - top), axis=0)) + top

@@ -1,0 +1,235 @@
+"""The public entry to the solver: check the arguments, then solve."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from ot.backend import get_backend
+
+from skens._checks import check_positive
+from skens.transport._arrays import (
+    Array,
+    amin,
+    as_float,
+    as_type,
+    finfo,
+    to_numpy,
+    to_tensor,
+    widen,
+)
+from skens.transport._kernels import DenseKernel, Kernel, as_cost, as_kernel
+from skens.transport._solver import Solver, exponent_of, not_converged
+
+
+class ConvergenceWarning(UserWarning):
+    """Some rows did not reach `tol` within `max_iter` sweeps."""
+
+
+def barycenter(
+    histograms: Any,
+    cost: Any = None,
+    *,
+    kernel: Any = None,
+    reg: Any = None,
+    reg_m: Any = None,
+    weights: Any = None,
+    max_iter: int = 1000,
+    tol: float | None = 1e-6,
+) -> Array:
+    """The entropic Wasserstein barycenter of the members' histograms, for each row.
+
+    Rows are independent problems. A row that would underflow in the input's precision is redone in
+    float64, or in the log domain, so the result is right at any `reg`.
+
+    Parameters
+    ----------
+    histograms : array or tensor of shape (n_rows, n_members, N), or a list of (n_rows, N_l)
+        Masses, finite and not negative. In a balanced problem each is scaled to sum to 1.
+    cost : matrix of shape (N, M), or a list with one of shape (N_l, M) per member
+        The cost of moving mass from a member's label (row) to a target label (column).
+    kernel : matrix, SciPy sparse matrix or Kernel, or a list with one per member
+        In place of `cost`: the similarity ``exp(-cost / reg)`` itself.
+    reg : float
+        The entropic regularisation, in the cost's units. A balanced problem that is given a
+        `kernel` needs none.
+    reg_m : float, optional
+        The penalty on creating or destroying mass. None solves the balanced problem.
+    weights : array-like of shape (n_members,) or (n_rows, n_members), optional
+        The members' weights, scaled to sum to 1 in each row. Equal by default.
+    max_iter : int, default=1000
+        The most sweeps that a row gets.
+    tol : float or None, default=1e-6
+        A row stops once a sweep moves at most this share of any member's marginal, which is tested
+        every five sweeps. None runs exactly `max_iter` sweeps.
+
+    Returns
+    -------
+    array or tensor of shape (n_rows, M)
+        Of the histograms' type, on their device. Rows of a balanced problem sum to 1. Gradients
+        reach every argument that is a tensor; an exact zero in a histogram gets none.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If a row runs out of sweeps before it reaches `tol`.
+
+    Examples
+    --------
+    Two members point at the ends of a scale. Their barycenter is its middle, where a mean has
+    nothing.
+
+    >>> import numpy as np
+    >>> from skens.transport import barycenter
+    >>> cost = np.subtract.outer(np.arange(3), np.arange(3)) ** 2
+    >>> barycenter(np.array([[[1.0, 0, 0], [0, 0, 1.0]]]), cost, reg=0.1).round(3)
+    array([[0., 1., 0.]])
+    """
+    check_positive("max_iter", max_iter, integer=True)
+    check_positive("tol", tol, also=[None])
+    for name, value in (("reg", reg), ("reg_m", reg_m)):
+        check_positive(name, value.item() if torch.is_tensor(value) else value, also=[None])
+    members = _split_members(histograms)
+    given_tensors = any(map(torch.is_tensor, members))
+    kernels = _kernels(members, cost, kernel, reg, balanced=reg_m is None)
+
+    held = [tensor for each in kernels for tensor in each._tensors()]
+    members = _to_one_type(members, others=[*held, weights, reg, reg_m])
+    weights = _row_weights(weights, members)
+    members = [
+        _checked_masses(index, masses, weights[:, index], balanced=reg_m is None)
+        for index, masses in enumerate(members)
+    ]
+    solver = Solver(kernels, exponent_of(reg, reg_m), max_iter, tol, normalize=reg_m is None)
+    result, converged = solver.solve(members, weights)
+    if not converged.all():
+        warnings.warn(not_converged(converged, max_iter, tol), ConvergenceWarning, stacklevel=2)
+    return result if given_tensors or getattr(result, "requires_grad", False) else to_numpy(result)
+
+
+def _split_members(histograms: Any) -> list[Array]:
+    if isinstance(histograms, list | tuple):
+        members = [as_float(member) for member in histograms]
+        found: Any = [tuple(member.shape) for member in members]
+    else:
+        stacked = as_float(histograms)
+        members = list(stacked.swapaxes(0, 1)) if stacked.ndim == 3 else []
+        found = tuple(stacked.shape)
+    if not members or any(m.ndim != 2 or len(m) != len(members[0]) for m in members):
+        raise ValueError(
+            f"histograms has shape {found}. Give one array of shape (n_rows, n_members, n_labels), "
+            "or a list with an array of shape (n_rows, n_labels) for each member."
+        )
+    return members
+
+
+def is_list_of_matrices(value: Any) -> bool:
+    """Whether `value` holds one matrix per member, as opposed to being a nested-list matrix."""
+
+    def is_row(item: Any) -> bool:
+        if isinstance(item, list | tuple):
+            return not item or np.ndim(item[0]) == 0
+        return item is not None and len(getattr(item, "shape", ())) < 2
+
+    if isinstance(value, list | tuple):
+        return not all(map(is_row, value))
+    return len(getattr(value, "shape", ())) == 3
+
+
+def kernel_of_cost(cost: Any, reg: Any, *, balanced: bool) -> Kernel:
+    """The kernel of a cost, kept as far from underflow as the problem allows."""
+    cost = widen(as_cost(cost))
+    # In a balanced problem a label's whole mass must move, so its least cost is paid regardless.
+    return DenseKernel.from_cost(cost - amin(cost, 1)[:, None] if balanced else cost, reg)
+
+
+def _kernels(
+    members: list[Array], cost: Any, kernel: Any, reg: Any, *, balanced: bool
+) -> list[Kernel]:
+    if (cost is None) == (kernel is None):
+        found = "Neither cost nor kernel is" if cost is None else "Both cost and kernel are"
+        raise ValueError(f"{found} given. Give a cost with reg, or else a kernel.")
+    if reg is None and not (balanced and cost is None):
+        raise ValueError(
+            "reg=None, but a cost or reg_m needs it. Set reg to a positive number, in the cost's "
+            "units; the smaller it is, the less the barycenter is blurred."
+        )
+    if reg is not None and balanced and cost is None:
+        warnings.warn(
+            f"reg={reg} has no effect on a balanced problem with a kernel. Leave reg out, or give "
+            "a cost.",
+            stacklevel=3,
+        )
+    name, given = ("cost", cost) if kernel is None else ("kernel", kernel)
+    matrices = list(given) if is_list_of_matrices(given) else [given] * len(members)
+    if len(matrices) != len(members):
+        raise ValueError(
+            f"{name} has {len(matrices)} matrices, but there are {len(members)} members. "
+            "Give one matrix for all members, or one each."
+        )
+    made = {
+        key: as_kernel(matrix) if cost is None else kernel_of_cost(matrix, reg, balanced=balanced)
+        for key, matrix in {id(matrix): matrix for matrix in matrices}.items()
+    }
+    kernels = [made[id(matrix)] for matrix in matrices]
+    for index, (each, masses) in enumerate(zip(kernels, members, strict=True)):
+        if each.shape != (masses.shape[1], kernels[0].shape[1]):
+            raise ValueError(
+                f"The {name} of member {index} has shape {each.shape}, but the member has "
+                f"{masses.shape[1]} labels and member 0 has {kernels[0].shape[1]} targets. Give "
+                f"each member a {name} with a row per label and a column per target."
+            )
+    return kernels
+
+
+def _to_one_type(members: list[Array], others: list[Any]) -> list[Array]:
+    """The histograms in their widest dtype, and as tensors if any argument is one."""
+    like = max(members, key=lambda member: finfo(member).bits)[:0]
+    tensors = [value for value in [*members, *others] if torch.is_tensor(value)]
+    if tensors:
+        like = to_tensor(like).to(tensors[0].device)
+    return [as_type(member, like) for member in members]
+
+
+def _row_weights(weights: Any, members: list[Array]) -> Array:
+    n_rows, n_members = len(members[0]), len(members)
+    weights = as_type(as_float(np.ones(n_members) if weights is None else weights), members[0])
+    if tuple(weights.shape) not in ((n_members,), (n_rows, n_members)):
+        raise ValueError(
+            f"weights has shape {tuple(weights.shape)}. Give one weight per member: the shape "
+            f"({n_members},), or ({n_rows}, {n_members}) for weights that differ by row."
+        )
+    return normalize_weights(weights.reshape(-1, n_members))
+
+
+def normalize_weights(weights: Array) -> Array:
+    """Rows of weights, checked and scaled to sum to 1."""
+    values = to_numpy(weights)
+    valid = ((values >= 0) & (values < np.inf)).all(axis=1) & (values > 0).any(axis=1)
+    if not valid.all():
+        raise ValueError(
+            f"weights holds {values[np.argmin(valid)].tolist()}. Give finite weights that are not "
+            "negative and not all zero."
+        )
+    return weights / weights.sum(1)[:, None]
+
+
+def _checked_masses(index: int, masses: Array, weights: Array, *, balanced: bool) -> Array:
+    valid = to_numpy(((masses >= 0) & (masses < np.inf)).all(1))
+    if not valid.all():
+        raise ValueError(
+            f"Row {np.argmin(valid)} of member {index} in histograms has a negative, NaN or "
+            "infinite value. Give masses such as probabilities, not logits."
+        )
+    if not balanced:
+        return masses
+    empty = masses.sum(1) == 0
+    if (needed := to_numpy(empty & (weights > 0))).any():
+        raise ValueError(
+            f"Row {np.argmax(needed)} of member {index} in histograms has no mass, so it can't be "
+            "balanced. Give the member a weight of 0 on that row, or set reg_m."
+        )
+    masses = get_backend(masses).where(empty[:, None], 1.0, masses)
+    return masses / masses.sum(1)[:, None]
