@@ -42,7 +42,7 @@ def to_tensor(values: Any) -> torch.Tensor:
     """`values` as a tensor, copied only if torch can't share its memory."""
     if isinstance(values, torch.Tensor):
         return values
-    return torch.from_numpy(np.require(values, requirements="CWE"))
+    return torch.from_numpy(np.require(np.asarray(values), requirements=["C", "W"]))
 
 
 def widen(values: Array) -> Array:
@@ -80,7 +80,7 @@ def safe_log(values: Array, log_zero: float) -> Array:
 
 
 def logsumexp(values: Array) -> Array:
-    """log Σ exp along the first axis, for finite values. Several times faster than SciPy's."""
+    """The log of Σ exp along the first axis, for finite values; far faster than SciPy's."""
     nx = get_backend(values)
     top = amax(values, 0)
     return nx.log(nx.sum(nx.exp(values - top), axis=0)) + top

@@ -13,17 +13,19 @@ from ot.backend import get_backend
 from skens.transport._arrays import Array, as_type, finfo, needs_grad, to_numpy, widen
 from skens.transport._kernels import Kernel
 from skens.transport._sweeps import Block, LogSweeps, PlainSweeps, Sweeps
+from skens.transport._threads import run_in_threads
 
-_CACHE_BYTES = 2**17  # of one array in a chunk, so that a sweep stays in the CPU's cache
+_CACHE_BYTES = 2**19  # of one array in a chunk, so that a sweep stays in the CPU's cache
 _DEVICE_BYTES = 2**26  # the same on a GPU, which wants few, large launches
-_LEAST_COLUMNS = 512  # a matrix product with fewer does not reach its full speed
+_LEAST_COLUMNS = 1024  # a matrix product with fewer does not reach its full speed
+_FEW_LABELS = 512  # with more, the products are most of the work, and BLAS threads them well
 _CHECK_EVERY = 5  # sweeps between tests for convergence
 
 
 class _Rows(NamedTuple):
     """Finished rows of a chunk."""
 
-    index: np.ndarray
+    where: np.ndarray
     values: Array  # (M, rows)
     converged: np.ndarray
 
@@ -55,7 +57,8 @@ class Solver:
         result = nx.zeros((len(like), self.kernels[0].shape[1]), type_as=like)
         converged = np.ones(len(like), dtype=bool)
         step = self._chunk_rows(like, min(map(len, sharing.values())))
-        for start in range(0, len(like), step):
+
+        def solve_from(start: int) -> None:
             rows = slice(start, start + step)
             chunk_weights = weights if len(weights) == 1 else weights[rows]
             blocks = [
@@ -68,8 +71,15 @@ class Solver:
             ]
             with np.errstate(all="ignore"):  # rows that overflow are noticed and redone
                 for done in self._solve_chunk(blocks, differentiable):
-                    result[start + done.index] = as_type(done.values.T, like)
-                    converged[start + done.index] = done.converged
+                    result[start + done.where] = as_type(done.values.T, like)
+                    converged[start + done.where] = done.converged
+
+        starts = range(0, len(like), step)
+        if isinstance(like, np.ndarray) and result.shape[1] <= _FEW_LABELS:
+            run_in_threads(solve_from, starts)
+        else:
+            for start in starts:
+                solve_from(start)
         return result, converged
 
     def _chunk_rows(self, like: Array, fewest_sharing: int) -> int:
@@ -93,13 +103,13 @@ class Solver:
                 # The failed rows' NaN would reach the gradients that all rows share.
                 good = np.setdiff1d(np.arange(len(left)), failed)
                 again = self._solve_chunk([b.take(good) for b in blocks], differentiable)
-                done = [rows._replace(index=good[rows.index]) for rows in again]
-            finished += [rows._replace(index=left[rows.index]) for rows in done]
+                done = [rows._replace(where=good[rows.where]) for rows in again]
+            finished += [rows._replace(where=left[rows.where]) for rows in done]
             if not len(failed):
                 return finished
             left, blocks = left[failed], [block.take(failed) for block in blocks]
         done, _ = self._iterate(LogSweeps(blocks, self.exponent))
-        return finished + [rows._replace(index=left[rows.index]) for rows in done]
+        return finished + [rows._replace(where=left[rows.where]) for rows in done]
 
     def _float32_will_do(self, differentiable: bool) -> bool:
         # The power 1 / (1 - f) multiplies rounding errors; a tolerance must stand clear of them;
