@@ -1,0 +1,69 @@
+"""Compare labels across types: a column name holds the text "7" where y holds the number 7."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from skens._checks import preview
+
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0")
+_INTEGER = re.compile(r"0|-?[1-9]\d*")
+
+
+def key(label: Any) -> str:
+    """The text by which a label is matched."""
+    text = str(label)
+    whole = _WHOLE_FLOAT.fullmatch(text)
+    return whole[1] if whole else text
+
+
+def keys(labels: Iterable[Any]) -> list[str]:
+    """The key of each label."""
+    return [key(label) for label in labels]
+
+
+def from_text(labels: Sequence[Any]) -> list[Any]:
+    """Labels as integers if they all spell one, so that "10" sorts after "9"."""
+    texts = keys(labels)
+    return [int(text) for text in texts] if all(map(_INTEGER.fullmatch, texts)) else list(labels)
+
+
+def is_sorted(labels: Sequence[Any]) -> bool:
+    """Whether `labels` are in the order of a scikit-learn classifier's ``classes_``."""
+    try:
+        return list(labels) == sorted(labels)
+    except TypeError:
+        return False
+
+
+def check_distinct(labels: Sequence[Any], where: str) -> None:
+    """Refuse a label that stands twice."""
+    twice = [label for label, count in Counter(keys(labels)).items() if count > 1]
+    if twice:
+        raise ValueError(f"The labels {preview(twice)} stand twice in {where}. Give each once.")
+
+
+def missing(wanted: Sequence[Any], available: Sequence[Any]) -> list[Any]:
+    """The wanted labels that are not available."""
+    known = set(keys(available))
+    return [label for label in wanted if key(label) not in known]
+
+
+def positions(wanted: Sequence[Any], available: Sequence[Any]) -> np.ndarray:
+    """Where each wanted label stands among the available ones."""
+    where = {text: index for index, text in enumerate(keys(available))}
+    return np.array([where[text] for text in keys(wanted)], dtype=np.intp)
+
+
+def near_misses(wanted: Sequence[Any], available: Sequence[Any]) -> str:
+    """A sentence on a label that differs from an available one only in case or spaces."""
+    loose = {"".join(key(label).lower().split()): label for label in available}
+    for label in wanted:
+        if (found := loose.get("".join(key(label).lower().split()))) is not None:
+            return f" Note that {key(label)!r} and {key(found)!r} differ only in case or spaces."
+    return ""

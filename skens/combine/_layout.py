@@ -1,0 +1,169 @@
+"""Work out which columns of a table belong to which member."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skens._checks import is_number
+from skens.combine._labels import check_distinct
+
+SUM_TOLERANCE = 0.05  # wide enough for rounded files, too narrow for a wrong layout
+LAYOUT_HINT = (
+    "Give one member's probabilities after another's, each summing to 1, and set member_sizes if "
+    "the members differ in size."
+)
+
+
+class Member(NamedTuple):
+    """One member's part of a table. Where the table has no names, `name` and `labels` are None."""
+
+    name: Any
+    labels: list[Any] | None
+    columns: np.ndarray
+
+
+def title(index: int, name: Any) -> str:
+    """How a message calls a member."""
+    return f"member {index}" if name is None else f"member {index} ({name!r})"
+
+
+def find_members(
+    sample: np.ndarray,
+    names: Sequence[Any] | None,
+    *,
+    member_sizes: Any,
+    depth: int | None,
+    cost_sizes: list[int] | None,
+) -> list[Member]:
+    """The members of a table, from the most reliable evidence that there is.
+
+    `sample` holds some of its rows, `names` its column names, `depth` the last axis of a 3-D table,
+    and `cost_sizes` the number of rows of each cost in a list.
+    """
+    width = sample.shape[1]
+    stated = _stated_sizes(member_sizes, width)
+    members = _named_members(sample, names)
+    if members is None and depth is not None:
+        members = _consecutive([depth] * (width // depth))
+    if members is not None:
+        found = [len(member.columns) for member in members]
+        if stated is not None and stated != found:
+            raise ValueError(
+                f"member_sizes={member_sizes!r}, but the {'names' if depth is None else 'axes'} of "
+                f"X give the sizes {found}. Leave member_sizes out."
+            )
+        return members
+    if stated is None and cost_sizes is not None and sum(cost_sizes) == width:
+        stated = cost_sizes
+    return _consecutive(stated or _equal_sizes(sample, cost_sizes))
+
+
+def _consecutive(sizes: list[int]) -> list[Member]:
+    ends = np.cumsum(sizes)
+    return [Member(None, None, np.arange(e - n, e)) for n, e in zip(sizes, ends, strict=True)]
+
+
+def _stated_sizes(member_sizes: Any, width: int) -> list[int] | None:
+    if member_sizes is None:
+        return None
+    if is_number(member_sizes, integer=True) and member_sizes > 0:
+        sizes = [member_sizes] * (width // member_sizes)
+    else:
+        sizes = list(member_sizes) if np.iterable(member_sizes) else []
+    if not all(is_number(size, integer=True) and size > 0 for size in sizes) or sum(sizes) != width:
+        raise ValueError(
+            f"member_sizes={member_sizes!r} does not fit the {width} columns of X. Give each "
+            f"member's number of columns, as positive integers that add up to {width}."
+        )
+    return [int(size) for size in sizes]
+
+
+def _named_members(sample: np.ndarray, names: Sequence[Any] | None) -> list[Member] | None:
+    if names is None:
+        return None
+    if all(isinstance(name, tuple) for name in names):
+        pairs = [(name[0] if len(name) == 2 else name[:-1], name[-1]) for name in names]
+        return _checked(_grouped(pairs))
+    # A FeatureUnion puts its own "name__" in front, and a label may hold "__" too. So take the
+    # first place to cut at which the blocks sum to 1.
+    parts = [str(name).split("__") for name in names]
+    readings = [
+        _grouped([("__".join(part[:cut]), "__".join(part[cut:])) for part in parts])
+        for cut in range(1, min(map(len, parts)))
+    ]
+    if not readings:
+        return None
+    return _checked(next((r for r in readings if _sum_to_one(sample, r)), readings[0]))
+
+
+def _grouped(pairs: list[tuple[Any, Any]]) -> list[Member]:
+    columns: dict[Any, list[int]] = {}
+    for column, (name, _) in enumerate(pairs):
+        columns.setdefault(name, []).append(column)
+    return [
+        Member(name, [pairs[i][1] for i in own], np.array(own)) for name, own in columns.items()
+    ]
+
+
+def _checked(members: list[Member]) -> list[Member]:
+    for index, member in enumerate(members):
+        check_distinct(member.labels or [], f"the columns of {title(index, member.name)}")
+    return members
+
+
+def _sum_to_one(sample: np.ndarray, members: list[Member]) -> bool:
+    sums = np.stack([sample[:, member.columns].sum(axis=1) for member in members])
+    return bool(np.mean(np.abs(sums - 1) > SUM_TOLERANCE) < 0.5)  # NaN abstains
+
+
+def _equal_sizes(sample: np.ndarray, cost_sizes: list[int] | None) -> list[int]:
+    width = sample.shape[1]
+    totals = _row_totals(sample)
+    total = float(np.median(totals)) if len(totals) else 1.0
+    count = round(total)
+    if cost_sizes is not None and (count != len(cost_sizes) or width % count):
+        raise ValueError(
+            f"The {len(cost_sizes)} costs or kernels have {cost_sizes} rows, but X has {width} "
+            "columns. Give each member a matrix with one row per label it predicts."
+        )
+    if not 1 <= count <= width or width % count:
+        raise ValueError(
+            f"The rows of X sum to about {total:.3g}, so its {width} columns can't be read as "
+            f"equal members.{percent_hint(total)} {LAYOUT_HINT}"
+        )
+    return [width // count] * count
+
+
+def _row_totals(sample: np.ndarray) -> np.ndarray:
+    """What the rows would sum to if no member abstained."""
+    present = np.isfinite(sample)
+    rows = present.any(axis=1)
+    return np.where(present, sample, 0)[rows].sum(axis=1) / present[rows].mean(axis=1)
+
+
+def percent_hint(total: float) -> str:
+    """A sentence for sums that look like percentages, or nothing."""
+    near = total > 50 and abs(total / 100 - round(total / 100)) < SUM_TOLERANCE
+    return " If these are percentages, divide them by 100." if near else ""
+
+
+def resembles_predictions(sample: np.ndarray, y: np.ndarray) -> bool:
+    """Whether a table that can't be read was meant as members' predictions all the same."""
+    totals = _row_totals(sample)
+    if not len(totals):
+        return True
+    sample = np.where(np.isfinite(sample), sample, 0)
+    for unit in (1, 100):
+        count = round(float(np.median(totals)) / unit)
+        steady = np.mean(np.abs(totals / unit - count) <= SUM_TOLERANCE) > 0.5
+        if count >= 1 and steady and np.median(sample.max(axis=1)) <= unit and len(sample) > 1:
+            return True
+    labels = np.unique(y)
+    if len(labels) != 2 or sample.max() > 1 or not sample.std(axis=0).all():
+        return False
+    # Binary models with one column each: every column follows y.
+    agreement = np.corrcoef(sample.T, y == labels[1])[-1, :-1]
+    return bool((np.abs(agreement) > 0.3).all())
