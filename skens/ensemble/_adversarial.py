@@ -1,0 +1,162 @@
+"""Adversarial training: every member also learns from inputs that are moved to fool it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from skens._checks import check_positive, is_number
+from skens._docs import documented
+from skens.ensemble._combining import CombiningClassifier
+from skens.ensemble._crew import Crew
+from skens.ensemble._docs import PARTS
+from skens.ensemble._standalone import Standalone
+from skens.ensemble._tasks import Regressor
+from skens.nets._plan import Plan
+from skens.nets._step import Step
+from skens.nets._tensors import tensors_in, with_tensors
+
+_PARTS = {
+    **PARTS,
+    "attack": """
+epsilon : float, default=0.01
+    How far each feature is moved, as a share of its range in the training data. Integers that the
+    module needs, such as indices, are not moved.
+clip : bool or (low, high), default=False
+    Bounds for the moved inputs. True keeps each feature within its training range.
+""",
+}
+Bounds = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass
+class _Attack(Plan):
+    epsilon: float
+    clip: Any
+    bounds: dict[int, Bounds] = field(default_factory=dict)  # by the number of the input's tensor
+
+    input_gradients = True
+
+    def observe(self, all_inputs: Callable[[], Iterator[Any]]) -> None:
+        for X in () if self.bounds else all_inputs():
+            for index, x in enumerate(tensors_in(X)):
+                if x.is_floating_point():
+                    self.bounds[index] = _widened(self.bounds.get(index), x)
+        if not self.bounds:
+            raise ValueError(
+                "The module takes only integers, which have no gradient to follow. Use a voting "
+                "ensemble, or give the module features that are floats."
+            )
+
+    def loss(self, step: Step) -> torch.Tensor:
+        clean = step.loss(step.output)
+        if not step.training:
+            return clean
+        parts = tensors_in(step.X)
+        movable = [parts[index] for index in self.bounds]
+        slopes = torch.autograd.grad(
+            clean.sum(), movable, retain_graph=True, materialize_grads=True
+        )
+        for (index, (low, high)), slope in zip(self.bounds.items(), slopes, strict=True):
+            moved = parts[index].detach() + self.epsilon * (high - low) * slope.sign()
+            limits = (low, high) if self.clip is True else self.clip
+            parts[index] = moved.clamp(*limits) if limits else moved
+        return clean + step.loss(step.forward(with_tensors(step.X, parts)))
+
+
+def _widened(bounds: Bounds | None, x: torch.Tensor) -> Bounds:
+    """Each feature's least and greatest value, with the batch `x` taken in."""
+    if bounds is None:
+        return x.amin(0), x.amax(0)
+    low, high = bounds
+    # Along an axis whose length differs by batch, as in padded series, the features are the same.
+    ragged = [axis for axis, size in enumerate(low.shape) if size != x.shape[axis + 1]]
+    if ragged:
+        low, high = low.amin(ragged, keepdim=True), high.amax(ragged, keepdim=True)
+    axes = [0, *(axis + 1 for axis in ragged)]
+    return low.minimum(x.amin(axes, True)[0]), high.maximum(x.amax(axes, True)[0])
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Adversarial(Standalone):
+    epsilon: float = 0.01
+    clip: Any = False
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_positive("epsilon", self.epsilon, also=[0, 0.0])
+        clip = self.clip
+        pair = isinstance(clip, list | tuple) and len(clip) == 2 and all(map(is_number, clip))
+        if not (clip is None or isinstance(clip, bool) or (pair and clip[0] < clip[1])):
+            raise ValueError(
+                f"clip={clip!r} is not valid. Set it to False, to True for each feature's training "
+                "range, or to (low, high)."
+            )
+
+    def _plan(self, crew: Crew) -> Plan:
+        return _Attack(self.epsilon, self.clip)
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class AdversarialTrainingClassifier(_Adversarial, CombiningClassifier):
+    """A vote of members that also train on inputs moved to fool them.
+
+    Each minimises ``L(x) + L(x + ε sign ∇L(x))`` (Lakshminarayanan et al., 2017).
+
+    Parameters
+    ----------
+    {net}
+    {attack}
+    {combiner}
+    {folds}
+    {class_weight}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+    {classes}
+    {combiner_}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from skens import AdversarialTrainingClassifier
+    >>> X, y = load_wine(return_X_y=True)
+    >>> ensemble = AdversarialTrainingClassifier(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class AdversarialTrainingRegressor(_Adversarial, Regressor):
+    """The mean of members that also train on inputs moved to fool them.
+
+    Each minimises ``L(x) + L(x + ε sign ∇L(x))`` (Lakshminarayanan et al., 2017).
+
+    Parameters
+    ----------
+    {net}
+    {attack}
+    {folds}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from skens import AdversarialTrainingRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> ensemble = AdversarialTrainingRegressor(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.3
+    True
+    """

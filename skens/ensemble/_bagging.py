@@ -1,0 +1,196 @@
+"""Bagging: every member trains on its own draw of the rows."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.metrics import accuracy_score, r2_score
+
+from skens._checks import check_option, is_number
+from skens._docs import documented
+from skens.ensemble._combining import CombiningClassifier
+from skens.ensemble._crew import Crew
+from skens.ensemble._docs import PARTS
+from skens.ensemble._standalone import Standalone
+from skens.ensemble._tasks import Regressor
+from skens.nets._plan import Plan
+
+_PARTS = {
+    **PARTS,
+    "draws": """
+bootstrap : bool, default=True
+    Whether rows are drawn with replacement.
+max_samples : float or int, default=1.0
+    The share, or the number, of rows that a member draws, after its net's validation split.
+resample : {"fit", "batch"}, default="fit"
+    "fit" keeps one draw for the whole training. "batch" draws with replacement inside each batch
+    instead, so that in time a member sees all its rows.
+oob_score : bool, default=False
+    Whether to score each row by the members that did not draw it.
+""",
+    "samples": """
+estimators_samples_ : list of ndarray
+    The rows that each member drew.
+oob_score_ : float
+    With `oob_score`: the accuracy or R² over the rows that some member did not draw.
+""",
+}
+
+
+@dataclass
+class _Draw(Plan):
+    size: float
+    replace: bool
+    resample_batches: bool
+
+    def rows(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        size = self.size if is_number(self.size, integer=True) else round(self.size * len(rows))
+        if size > len(rows) and not self.replace:
+            raise ValueError(
+                f"max_samples={self.size}, but a member has only {len(rows)} rows to draw from "
+                "without replacement. Lower it, or give a share such as 0.8."
+            )
+        return rng.choice(rows, max(1, int(size)), replace=self.replace)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Bagging(Standalone):
+    bootstrap: bool = True
+    max_samples: float = 1.0
+    resample: str = "fit"
+    oob_score: bool = False
+
+    _takes_any_estimator = True
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_option("bootstrap", self.bootstrap, [True, False])
+        check_option("resample", self.resample, ["fit", "batch"])
+        check_option("oob_score", self.oob_score, [True, False])
+        size = self.max_samples
+        if not (is_number(size) and size > 0 and (size <= 1 or is_number(size, integer=True))):
+            raise ValueError(
+                f"max_samples={size!r} is not valid. Set it to a share in (0, 1], or to a positive "
+                "integer."
+            )
+        if self.resample == "batch" and not self.bootstrap:
+            raise ValueError(
+                "resample='batch' draws with replacement, but bootstrap=False. Change one of them."
+            )
+        if self.oob_score and not self._replaces and isinstance(size, float) and size == 1:
+            raise ValueError(
+                "oob_score=True needs rows that a member never sees, but each sees all. Set "
+                "bootstrap=True and resample='fit', or max_samples below 1.0."
+            )
+
+    @property
+    def _replaces(self) -> bool:
+        return self.bootstrap and self.resample == "fit"
+
+    def _plan(self, crew: Crew) -> Plan:
+        return _Draw(self.max_samples, self._replaces, self.resample == "batch")
+
+    def _after_training(self, crew: Crew) -> None:
+        self.estimators_samples_ = list(self._samples)
+        if not self.oob_score:
+            return
+        data, table = crew.data, self._out_of_bag_table(crew)
+        scored = ~np.isnan(table).all(axis=1)
+        if not scored.any():
+            raise ValueError("Every member drew every row, so oob_score has none. Give more rows.")
+        if scored.mean() < 0.95:
+            warnings.warn(
+                f"{np.sum(~scored)} of {len(scored)} rows were drawn by every member, so oob_score_ "
+                "leaves them out. Raise n_estimators.",
+                stacklevel=6,
+            )
+        values = np.full((len(data), self._n_outputs), np.nan)
+        values[scored] = self._combine(table[scored])
+        weights = None if data.weights is None else data.weights[scored]
+        metric = accuracy_score if is_classifier(self) else r2_score
+        predicted = self._decide(values[scored])
+        self.oob_score_ = metric(data.labels[scored], predicted, sample_weight=weights)
+        if is_classifier(self):
+            self.oob_decision_function_ = values
+        else:
+            self.oob_prediction_ = self._decide(values)
+
+    def _out_of_bag_table(self, crew: Crew) -> Any:
+        """The members' table, with NaN where a member drew the row."""
+        n_rows, blocks = len(crew.data), []
+        for own in self._nets_of:
+            total, count = np.zeros((n_rows, self._n_outputs)), np.zeros((n_rows, 1))
+            for index in own:
+                if len(rows := np.setdiff1d(np.arange(n_rows), self._samples[index])):
+                    total[rows] += self._output(self.estimators_[index], crew.data.inputs, rows)
+                    count[rows] += 1
+            blocks.append(total / np.where(count > 0, count, np.nan))
+        return np.hstack(blocks)
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class BaggingClassifier(_Bagging, CombiningClassifier):
+    """Members that each train on a random draw of the rows, merged by a combiner.
+
+    Parameters
+    ----------
+    {any_estimator}
+    {draws}
+    {combiner}
+    {folds}
+    {class_weight}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+    {classes}
+    {combiner_}
+    {samples}
+    oob_decision_function_ : ndarray of shape (n_samples, n_classes)
+        With `oob_score`: those rows' probabilities, and NaN for the others.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from skens import BaggingClassifier
+    >>> X, y = load_wine(return_X_y=True)
+    >>> ensemble = BaggingClassifier(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class BaggingRegressor(_Bagging, Regressor):
+    """The mean of members that each train on a random draw of the rows.
+
+    Parameters
+    ----------
+    {any_estimator}
+    {draws}
+    {folds}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+    {samples}
+    oob_prediction_ : ndarray of the shape of y
+        With `oob_score`: those rows' predictions, and NaN for the others.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from skens import BaggingRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> ensemble = BaggingRegressor(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.3
+    True
+    """

@@ -1,0 +1,258 @@
+"""What all ensembles share: checking, the course of a fit, and the members' table."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from sklearn.base import TransformerMixin, is_classifier
+from sklearn.utils import Bunch, get_tags
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+
+from skens._checks import check_device, check_option, check_positive, fresh_fit, is_number
+from skens._features import check_input_features
+from skens.ensemble._crew import Crew
+from skens.ensemble._params import MemberParams
+from skens.ensemble._restart import check_reinitialize, warn_if_alike
+from skens.ensemble._templates import DEFAULT_COUNT, Template, declared_classes, read_templates
+from skens.nets._data import Data, read_data
+from skens.nets._inputs import Inputs
+from skens.nets._predict import predict
+from skens.nets._seeds import draw_seeds
+
+Self = TypeVar("Self", bound="BaseEnsemble")
+
+
+@dataclass(eq=False, repr=False)
+class BaseEnsemble(TransformerMixin, MemberParams, ABC):
+    """Trains members, and as a transformer lays their predictions side by side.
+
+    The parameters are dataclass fields, so a subclass lists only those that it adds.
+    """
+
+    estimator: Any = None
+    n_estimators: int = DEFAULT_COUNT
+    _: KW_ONLY
+    reinitialize: Any = None
+    vectorize: bool | str = "auto"
+    warm_start: bool = False
+    device: Any = None
+    n_jobs: int | None = None
+    random_state: Any = None
+    verbose: int = 0
+
+    _takes_any_estimator: ClassVar[bool] = False
+    _takes_lists: ClassVar[bool] = False
+    _starts_several_nets: ClassVar[bool] = True
+
+    @abstractmethod
+    def _fit_members(self, crew: Crew, earlier: Any) -> np.ndarray | None:
+        """Set `estimators_`, keeping those of the `earlier` fit if there is one.
+
+        Returns the out-of-fold table, if `fit_transform` is to give one.
+        """
+
+    @abstractmethod
+    def _train_further(self, crew: Crew) -> None:
+        """Train the fitted members on the crew's data."""
+
+    @abstractmethod
+    def _predict(self, inputs: Inputs) -> np.ndarray:
+        """The ensemble's probabilities or values, as a matrix."""
+
+    def fit(
+        self: Self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+    ) -> Self:
+        """Train the members.
+
+        Parameters
+        ----------
+        X : array of any rank, DataFrame, sparse matrix, dict of arrays, or torch Dataset
+            The inputs. A Dataset or a memory map is read a batch at a time.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs), optional
+            The targets. A Dataset of (x, y) pairs needs none.
+        sample_weight : array-like of shape (n_samples,), optional
+            The weight of each row in the loss. A row of weight 0 is not trained on.
+        groups : array-like of shape (n_samples,), optional
+            Rows of a group stay on one side of every split.
+
+        Returns
+        -------
+        self
+        """
+        self._fit(self._earlier(), X, y, sample_weight, groups)
+        return self
+
+    def fit_transform(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+    ) -> np.ndarray:
+        """Train the members, and give their predictions for `X` side by side.
+
+        With `cv`, each row's predictions come from networks that were not trained on it.
+        """
+        table = self._fit(self._earlier(), X, y, sample_weight, groups)
+        return self._table(self._inputs(X)) if table is None else table
+
+    def _earlier(self) -> Any:
+        return copy.copy(self) if self.warm_start is True and hasattr(self, "estimators_") else None
+
+    @fresh_fit
+    def _fit(
+        self, earlier: Any, *arguments: Any, classes: Any = None, partial: bool = False
+    ) -> np.ndarray | None:
+        self._check_params()
+        templates = read_templates(self)
+        data = self._read(arguments, getattr(earlier, "classes_", classes), templates)
+        if earlier is None:
+            self._seed = self._draw_seed(templates)
+        else:
+            earlier._check_growth(templates, data)
+        if self.reinitialize is None and self._starts_several_nets:
+            estimators = [template.estimator for template in templates]
+            for estimator in {id(e): e for e in estimators if estimators.count(e) > 1}.values():
+                warn_if_alike(estimator)
+        data.inputs.check_features(self, reset=True)
+        self._task, self._n_outputs = data.task, data.n_outputs
+        self._y_form = (data.labels.ndim, data.labels.dtype)
+        if data.classes is not None:
+            self.classes_ = data.classes
+        self._names = [template.name for template in templates]
+        crew = Crew(self, templates, data, self._seed, partial=partial)
+        table = self._fit_members(crew, earlier)
+        self._note_path(crew, earlier)
+        return table
+
+    def _partial_fit(self: Self, *arguments: Any, classes: Any = None) -> Self:
+        if not hasattr(self, "estimators_"):
+            self._fit(None, *arguments, classes=classes, partial=True)
+            return self
+        self._check_params()
+        templates = read_templates(self)
+        if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+            raise ValueError(
+                f"classes={classes!r} differs from the first call's, {self.classes_!r}. Leave it out."
+            )
+        if [template.name for template in templates[: len(self._names)]] != self._names:
+            raise ValueError(
+                "estimator or n_estimators has changed since fit, but partial_fit trains the "
+                "existing members. Set them back, or call fit."
+            )
+        data = self._read(arguments, getattr(self, "classes_", None), templates)
+        self._check_same_problem(data)
+        crew = Crew(self, templates, data, self._seed, partial=True)
+        self._train_further(crew)
+        self._note_path(crew, None)
+        return self
+
+    def _check_params(self) -> None:
+        check_positive("n_estimators", self.n_estimators, integer=True)
+        check_reinitialize(self.reinitialize)
+        check_option("vectorize", self.vectorize, ["auto", True, False])
+        check_option("warm_start", self.warm_start, [True, False])
+        check_positive("verbose", self.verbose, integer=True, also=[0, False, True])
+        check_device(self.device)
+        if self.n_jobs is not None and not (is_number(self.n_jobs, integer=True) and self.n_jobs):
+            raise ValueError(
+                f"n_jobs={self.n_jobs!r} is not valid. Set it to a number of workers, to -1 for one "
+                "per core, or to None."
+            )
+
+    def _read(self, arguments: tuple[Any, ...], classes: Any, templates: list[Template]) -> Data:
+        classify, whom = is_classifier(self), type(self).__name__
+        data = read_data(*arguments, classify=classify, classes=classes, whom=whom)
+        if classes is None and data.task == "multiclass":
+            data = data.with_classes(declared_classes(templates, data.labels))
+        return data.weighted_by_class(getattr(self, "class_weight", None))
+
+    def _draw_seed(self, templates: list[Template]) -> int:
+        own = None if templates[0].listed else getattr(templates[0].estimator, "random_state", None)
+        return draw_seeds(own if self.random_state is None else self.random_state, 1)[0]
+
+    def _check_same_problem(self, data: Data) -> None:
+        data.inputs.check_features(self, reset=False)
+        if (data.task, data.n_outputs) != (self._task, self._n_outputs):
+            raise ValueError(
+                f"y is a {data.task} target with {data.n_outputs} outputs, but the members were "
+                f"trained on a {self._task} one with {self._n_outputs}. Fit a new ensemble."
+            )
+
+    def _check_growth(self, templates: list[Template], data: Data) -> None:
+        """Check that a warm start can keep this fit's members."""
+        self._check_same_problem(data)
+        names = [template.name for template in templates]
+        if names[: len(self._names)] != self._names:
+            raise ValueError(
+                f"With warm_start=True the {len(self._names)} fitted members must stay, but "
+                f"n_estimators={self.n_estimators} or the list in estimator leaves some out. Add "
+                "members, or set warm_start=False."
+            )
+        if names == self._names:
+            warnings.warn(
+                f"With warm_start=True and n_estimators still {len(names)}, fit adds no member. "
+                "Raise n_estimators, or call partial_fit to train the members further.",
+                stacklevel=5,
+            )
+
+    def _note_path(self, crew: Crew, earlier: Any) -> None:
+        idle = "no member was trained" if earlier is None else earlier.fallback_reason_
+        reasons = dict.fromkeys(filter(None, crew.reasons or [idle]))
+        self.fallback_reason_ = "; ".join(reasons) or None
+        self.vectorized_ = not reasons
+
+    @property
+    def named_estimators_(self) -> Bunch:
+        """The members by name."""
+        return Bunch(**dict(zip(self._names, self.estimators_, strict=True)))
+
+    def _inputs(self, X: Any) -> Inputs:
+        check_is_fitted(self, "estimators_")
+        inputs = Inputs(X, type(self).__name__)
+        inputs.check_features(self, reset=False)
+        return inputs
+
+    def _member_outputs(self, inputs: Inputs) -> list[np.ndarray]:
+        """Each member's columns of the table."""
+        return [predict(net, inputs, device=self.device) for net in self.estimators_]
+
+    def _member_labels(self) -> list[np.ndarray]:
+        """The labels of each member's columns."""
+        return [getattr(self, "classes_", np.arange(self._n_outputs))] * len(self._names)
+
+    def _table(self, inputs: Inputs) -> np.ndarray:
+        return np.hstack(self._member_outputs(inputs))
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The members' predictions side by side, as a combiner reads them.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, total number of member outputs)
+            Member after member. `get_feature_names_out` names the columns.
+        """
+        return self._table(self._inputs(X))
+
+    def predict_members(self, X: Any) -> np.ndarray:
+        """Each member's predictions, of shape (n_samples, n_members, n_outputs)."""
+        return np.stack(self._member_outputs(self._inputs(X)), axis=1)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of `transform`'s columns, each of the form ``member__label``."""
+        check_is_fitted(self, "estimators_")
+        check_input_features(self, input_features)
+        members = zip(self._names, self._member_labels(), strict=True)
+        return np.array([f"{name}__{x}" for name, labels in members for x in labels], dtype=object)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        given = list(self._listed().values()) or [self.estimator]
+        others = [e for e in given if hasattr(e, "fit") and not isinstance(e, NeuralNet | type)]
+        inputs = [get_tags(estimator).input_tags for estimator in others]
+        tags.input_tags.sparse = all(each.sparse for each in inputs)
+        tags.input_tags.allow_nan = others == given and all(each.allow_nan for each in inputs)
+        tags.input_tags.three_d_array = not others
+        return tags

@@ -1,0 +1,99 @@
+"""The step from the members' table to the prediction: a combiner, or an estimator that learns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier
+from skorch import NeuralNet
+
+from skens.combine import ArithmeticCombiner
+from skens.combine._alignment import MissingCostError
+from skens.combine._base import BaseCombiner
+from skens.ensemble._crew import Crew
+from skens.ensemble._standalone import Standalone
+from skens.ensemble._tasks import Classifier
+from skens.nets._inputs import Inputs
+from skens.nets._plan import Plan
+from skens.nets._predict import predict
+from skens.nets._seeds import derive
+from skens.training._foreign import check_foreign, predict_foreign, why_foreign
+from skens.training._jobs import Job, train
+
+
+class Combining(Standalone):
+    """An ensemble with a last step after its members."""
+
+    def _start_last_step(self, name: str, step: Any, crew: Crew) -> tuple[Any, bool]:
+        """A copy of `step`, fitted if it needs no labels, and whether it does need them."""
+        self._unmet = None
+        classify = is_classifier(self)
+        if isinstance(step, type) or not hasattr(step, "fit") or is_classifier(step) != classify:
+            kind = "a combiner or a classifier" if classify else "a regressor"
+            raise TypeError(f"{name}={step!r:.80} is not valid. Give an instance of {kind}.")
+        step = clone(step)
+        if isinstance(step, BaseCombiner) and self._task == "multilabel":
+            raise ValueError(
+                f"{name}={step!r:.80} combines distributions over classes, but y is multi-label. "
+                f"Set {name}=None."
+            )
+        if not isinstance(step, BaseCombiner) or type(step).fit is not BaseCombiner.fit:
+            if why_foreign(step):
+                check_foreign(name, step, crew.data, partial=False)
+            return step, True
+        try:
+            step._fit_known(dict(zip(self._names, self._labels, strict=True)), self.classes_)
+        except MissingCostError as error:  # a later step of a pipeline may hold the cost
+            self._unmet = f"{error} Pass that combiner as {name}=."
+        return step, False
+
+    def _learn_last_step(self, step: Any, crew: Crew, table: np.ndarray) -> None:
+        data = replace(crew.data, inputs=Inputs(table, type(step).__name__))
+        seed = derive(self._seed)
+        unseeded = [
+            k for k, v in step.get_params().items() if k.endswith("random_state") and v is None
+        ]
+        step.set_params(**dict.fromkeys(unseeded, seed))
+        job = Job("The last step", step, None, seed, Plan())
+        train([job], data, vectorize=False, n_jobs=None, verbose=self.verbose)
+
+    def _apply_last_step(self, step: Any, table: np.ndarray) -> np.ndarray:
+        if self._unmet is not None:
+            raise ValueError(self._unmet)
+        inputs = Inputs(table, type(step).__name__)
+        if isinstance(step, NeuralNet) and not why_foreign(step):
+            return predict(step, inputs)
+        values = predict_foreign(step, inputs, None, classify=is_classifier(self))
+        if values.shape[1] == self._n_outputs:
+            return values
+        complete = np.zeros((len(values), self._n_outputs))  # y lacked some of the classes
+        complete[:, np.searchsorted(self.classes_, step.classes_)] = values
+        return complete
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class CombiningClassifier(Classifier, Combining):
+    """A classifier whose members' probabilities go through `combiner`."""
+
+    combiner: Any = None
+
+    def _prepare_combining(self, crew: Crew) -> bool:
+        if self.combiner is None and self._task == "multilabel":
+            self.combiner_ = None
+            return False
+        combiner = ArithmeticCombiner() if self.combiner is None else self.combiner
+        self.combiner_, learns = self._start_last_step("combiner", combiner, crew)
+        return learns
+
+    def _learn_combining(self, crew: Crew, table: np.ndarray) -> None:
+        self._learn_last_step(self.combiner_, crew, table)
+
+    def _combine(self, table: np.ndarray) -> np.ndarray:
+        # Only our combiners know what to do where a member abstains.
+        if not isinstance(self.combiner_, BaseCombiner) and (
+            self.combiner_ is None or np.isnan(table).any()
+        ):
+            return super()._combine(table)
+        return self._apply_last_step(self.combiner_, table)

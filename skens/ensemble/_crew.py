@@ -1,0 +1,136 @@
+"""Make and train the members of one call to `fit`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from skorch import NeuralNet
+from skorch.callbacks import Checkpoint, TrainEndCheckpoint
+
+from skens.ensemble._restart import Restart
+from skens.ensemble._templates import Template
+from skens.nets._data import Data
+from skens.nets._plan import Plan
+from skens.nets._seeds import derive, draw_seeds
+from skens.nets._skorch import move, unfitted_copy
+from skens.training._foreign import check_foreign, why_foreign
+from skens.training._jobs import Job, Trained, train
+
+
+class Crew:
+    """What a strategy works with: the data, and jobs for new and for fitted members."""
+
+    def __init__(
+        self, ensemble: Any, templates: list[Template], data: Data, seed: int, *, partial: bool
+    ) -> None:
+        self.templates, self.data, self.partial = templates, data, partial
+        self._ensemble, self._seed = ensemble, seed
+        self.reasons: list[str | None] = []  # for each trained member, why it was not stacked
+
+    def new(
+        self, index: int, plan: Plan, rows: np.ndarray | None = None, fold: int | None = None
+    ) -> Job:
+        """The job that trains member `index` from the start, on `rows`."""
+        template = self.templates[index]
+        name = template.name if fold is None else f"{template.name}_fold{fold}"
+        state = self._random_state(index, fold)
+        if isinstance(template.estimator, NeuralNet):
+            estimator = self._new_net(template.estimator, name)
+        else:
+            estimator = clone(template.estimator)
+        own_seeds = template.listed  # copies of one estimator must differ
+        estimator.set_params(
+            **{
+                key: state
+                for key, value in estimator.get_params().items()
+                if key.split("__")[-1] == "random_state" and (value is None or not own_seeds)
+            }
+        )
+        job = self._job(estimator, index, fold, plan, rows)
+        job.restart = Restart.of(self._ensemble.reinitialize)
+        return job
+
+    def resumed(
+        self, member: Any, index: int, plan: Plan, rows: Any = None, fold: int | None = None
+    ) -> Job:
+        """The job that trains a fitted member further, in place."""
+        if isinstance(member, NeuralNet):
+            device = self._ensemble.device or self.templates[index].estimator.device
+            move(member, device or "cpu")
+        job = self._job(member, index, fold, plan, rows)
+        job.resume = True
+        return job
+
+    def _random_state(self, index: int, fold: int | None) -> int:
+        own = getattr(self.templates[index].estimator, "random_state", None)
+        if self.templates[index].listed and isinstance(own, int):
+            return own
+        return derive(self._seed, index) if fold is None else derive(self._seed, index, fold)
+
+    def _job(self, estimator: Any, index: int, fold: int | None, plan: Plan, rows: Any) -> Job:
+        template = self.templates[index]
+        name = template.name if fold is None else f"{template.name} of fold {fold}"
+        self.check_plan(estimator, plan)
+        if why_foreign(estimator):
+            check_foreign(name, estimator, self.data, partial=self.partial)
+        (seed,) = draw_seeds(self._random_state(index, fold), 1)
+        return Job(name, estimator, id(template.estimator), seed, plan, rows, partial=self.partial)
+
+    def check_plan(self, estimator: Any, plan: Plan) -> None:
+        """Refuse an estimator that can't be made to follow the plan."""
+        if (reason := why_foreign(estimator)) and not plan.suits_any_estimator:
+            raise ValueError(
+                f"{type(self._ensemble).__name__} with these settings must run each training step "
+                f"itself, but {reason}. Use a skorch net with skorch's own fit."
+            )
+
+    def _new_net(self, template: NeuralNet, name: str) -> NeuralNet:
+        net = unfitted_copy(template)
+        if self._ensemble.device is not None:
+            net.device = self._ensemble.device
+        net.verbose = int(self._ensemble.verbose > 1)
+        _separate_checkpoints(net, name)
+        return net
+
+    def train(self, jobs: Sequence[Job], lone: str | None = None) -> list[Trained]:
+        """Run the jobs. `lone` is the strategy's reason for not stacking them, if it has one."""
+        ensemble = self._ensemble
+        results = train(
+            jobs,
+            self.data,
+            vectorize=ensemble.vectorize,
+            n_jobs=ensemble.n_jobs,
+            verbose=ensemble.verbose,
+            reason=lone,
+        )
+        self.reasons += [result.reason for result in results]
+        return results
+
+
+def _separate_checkpoints(net: NeuralNet, member: str) -> None:
+    """Give the member's checkpoints a folder of their own."""
+    for item in net.callbacks if isinstance(net.callbacks, list | tuple) else ():
+        callback = item[1] if isinstance(item, list | tuple) else item
+        cls = callback if isinstance(callback, type) else type(callback)
+        if not issubclass(cls, Checkpoint | TrainEndCheckpoint):
+            continue
+        for name, target in {} if callback is cls else vars(callback).items():
+            if (
+                name.startswith("f_")
+                and target
+                and (not isinstance(target, str) or os.path.isabs(target))
+            ):
+                raise ValueError(
+                    f"{cls.__name__} has {name}={target!r}, which all members would overwrite. Give "
+                    "a file name and a dirname; each member gets a folder in it."
+                )
+        key = f"callbacks__{item[0] if callback is not item else cls.__name__}__dirname"
+        folder = os.path.join(vars(net).get(key, getattr(callback, "dirname", "")), member)
+        if callback is cls or key in vars(net):
+            vars(net)[key] = folder
+        else:
+            callback.dirname = folder

@@ -1,0 +1,78 @@
+"""The parameters and attributes that ensembles share."""
+
+_NET = """
+estimator : skorch net or torch module (class or instance), optional
+    What the members are made from. By default an MLP that is sized from the data.
+"""
+_COUNT = """
+n_estimators : int, default=10
+    The number of members.
+"""
+
+PARTS = {
+    "net": _NET + _COUNT.lstrip("\n"),
+    "any_estimator": _NET + "    Any scikit-learn estimator will do too." + _COUNT,
+    "estimators": _NET
+    + """\
+    Any scikit-learn estimator will do too, or a list of ``(name, estimator)``, each used once,
+    whose parameters are reachable as ``name__param``. A `FrozenEstimator` is used as it is.
+n_estimators : int, default=10
+    The number of copies of a single `estimator`.
+""",
+    "combiner": """
+combiner : combiner or classifier, optional
+    What merges the members' probabilities; by default their mean. A classifier is fitted on
+    out-of-fold predictions, from 5 folds unless `cv` says otherwise.
+""",
+    "folds": """
+cv : int, splitter or list of (train, test), optional
+    Folds that partition the rows. When set, `fit_transform` returns out-of-fold predictions, from
+    which a later step of a pipeline can learn.
+refit : bool, default=True
+    False keeps the folds' networks instead of training on all rows. Each member is then the mean
+    of its folds' networks.
+""",
+    "class_weight": """
+class_weight : dict or "balanced", optional
+    The weight of each class in the loss.
+""",
+    "common": """
+reinitialize : bool or list of str, optional
+    For a module instance, which may be pretrained. True draws new weights for each member, a list
+    of name patterns draws those of some layers, and False keeps all. None keeps them too, and
+    warns where members would start alike.
+vectorize : bool or "auto", default="auto"
+    "auto" trains the members in one stacked pass where it can, and else one by one through skorch.
+    True raises if it can't; False never tries.
+warm_start : bool, default=False
+    Whether `fit` keeps the fitted members, and adds to them up to `n_estimators`.
+device : str or torch.device, optional
+    Where the members train. By default, the net's own device.
+n_jobs : int, optional
+    The number of workers that share the members, where these train independently.
+random_state : int or RandomState, optional
+    Seeds every member. By default the net's own `random_state`, if it has one.
+verbose : int, default=0
+    1 prints a line as members are finished; 2 adds each member's log.
+""",
+    "attributes": """
+estimators_ : list
+    The members. Nets are ordinary fitted skorch nets, each with its `history`.
+vectorized_ : bool
+    Whether all members were trained on the stacked path.
+fallback_reason_ : str or None
+    Why they were not.
+n_features_in_ : int
+    The length of the second axis of `X`, if it has one.
+feature_names_in_ : ndarray of shape (n_features_in_,)
+    The names of its columns, if it has any.
+""",
+    "classes": """
+classes_ : ndarray of shape (n_classes,)
+    The labels, sorted. For multi-label `y`, the numbers of its columns.
+""",
+    "combiner_": """
+combiner_ : estimator or None
+    The fitted combiner. None for multi-label `y`, whose scores are averaged.
+""",
+}

@@ -1,0 +1,150 @@
+"""Fast geometric ensembles: one trained net, kept at each trough of a cyclic learning rate."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from skorch.callbacks import EarlyStopping, LRScheduler
+
+from skens._checks import check_positive
+from skens._docs import documented
+from skens.ensemble._combining import CombiningClassifier
+from skens.ensemble._crew import Crew
+from skens.ensemble._docs import PARTS
+from skens.ensemble._one_net import OneNet
+from skens.ensemble._standalone import Team
+from skens.ensemble._tasks import Regressor
+from skens.nets._plan import Plan, Schedule
+from skens.training._jobs import Job
+
+_PARTS = {
+    **PARTS,
+    "cycles": """
+cycle : int, default=4
+    The epochs in a cycle. At the fraction s of one, the learning rate is
+    ``lr_min + (lr_max - lr_min) * |1 - 2 s|``.
+lr_max : float, optional
+    The highest rate. By default the net's own. Parameter groups keep their ratio to that.
+lr_min : float, optional
+    The lowest rate. By default a hundredth of `lr_max`.
+""",
+}
+
+
+@dataclass
+class _Triangles(Plan):
+    count: int
+    cycle: int
+    lr_max: float | None
+    lr_min: float | None
+
+    paused_callbacks = (LRScheduler, EarlyStopping)  # they have had their say in the first training
+
+    def rates(self, lr: float) -> tuple[float, float]:
+        high = lr if self.lr_max is None else self.lr_max
+        low = high / 100 if self.lr_min is None else self.lr_min
+        if not low <= high or not lr > 0:
+            raise ValueError(
+                f"lr_min={low}, lr_max={high} and the net's lr={lr} don't fit together. Set lr_min "
+                "no higher than lr_max, and lr above zero."
+            )
+        return low, high
+
+    def schedule(self, batches: int, epochs: int, lr: float) -> Schedule:
+        low, high = self.rates(lr)
+        length = self.cycle * batches
+        rates = low + (high - low) * np.abs(1 - 2 * np.arange(1, length + 1) / length)
+        troughs = range(math.ceil(length / 2), length * self.count + 1, length)
+        return Schedule(np.tile(rates / lr, self.count)[: troughs[-1]], keep=troughs)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _FastGeometric(OneNet):
+    cycle: int = 4
+    lr_max: float | None = None
+    lr_min: float | None = None
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_positive("cycle", self.cycle, integer=True)
+        check_positive("lr_max", self.lr_max, also=[None])
+        check_positive("lr_min", self.lr_min, also=[None, 0, 0.0])
+
+    def _cycles(self, count: int) -> _Triangles:
+        return _Triangles(count, self.cycle, self.lr_max, self.lr_min)
+
+    def _start(self, crew: Crew, teams: list[Team], plan: Plan) -> list[Job]:
+        net = crew.templates[0].estimator
+        self._cycles(1).rates(getattr(net, "optimizer__lr", net.lr))  # refused before any training
+        crew.check_plan(net, plan)
+        first = crew.train(super()._start(crew, teams, Plan()))
+        pairs = zip(first, teams, strict=True)
+        return [crew.resumed(done.estimator, 0, plan, team.rows, team.fold) for done, team in pairs]
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class FastGeometricClassifier(_FastGeometric, CombiningClassifier):
+    """A vote of copies of one net, taken as it travels between optima (Garipov et al., 2018).
+
+    The net is first trained with its own settings. Then its learning rate goes down and up in
+    cycles, and a member is kept at each trough. `LRScheduler` and `EarlyStopping` callbacks act on
+    the first training only.
+
+    Parameters
+    ----------
+    {net}
+    {cycles}
+    {combiner}
+    {folds}
+    {class_weight}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+    {classes}
+    {combiner_}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from skens import FastGeometricClassifier
+    >>> X, y = load_wine(return_X_y=True)
+    >>> ensemble = FastGeometricClassifier(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class FastGeometricRegressor(_FastGeometric, Regressor):
+    """The mean of copies of one net, taken as it travels between optima (Garipov et al., 2018).
+
+    The net is first trained with its own settings. Then its learning rate goes down and up in
+    cycles, and a member is kept at each trough. `LRScheduler` and `EarlyStopping` callbacks act on
+    the first training only.
+
+    Parameters
+    ----------
+    {net}
+    {cycles}
+    {folds}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from skens import FastGeometricRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> ensemble = FastGeometricRegressor(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.3
+    True
+    """

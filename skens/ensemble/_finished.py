@@ -1,0 +1,39 @@
+"""The sum of finished members, which a loss needs while other members train."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from skorch import NeuralNet
+
+from skens.nets._head import Head, primary
+from skens.nets._inputs import Inputs
+from skens.nets._predict import in_target_units, predict_scores
+from skens.nets._step import Step
+
+
+class Finished:
+    """Members that no longer change. They are run in evaluation mode, and once per row if they can."""
+
+    def __init__(self, nets: Sequence[NeuralNet], inputs: Inputs) -> None:
+        self.nets, self._inputs = list(nets), inputs
+        self._total, self._n_summed = torch.zeros(()).double(), 0
+
+    def total(self, step: Step) -> torch.Tensor:
+        """The sum of their logits, or values in y's units, for the step's rows, in float64."""
+        device = step.output.device
+        if not self.nets:
+            return torch.zeros((), dtype=torch.float64, device=device)
+        if step.rows is None:  # the inputs may be augmented, or come from elsewhere
+            return torch.stack([_scores(net, step) for net in self.nets]).sum(0)
+        for net in self.nets[self._n_summed :]:
+            self._total = self._total.to(device) + predict_scores(net, self._inputs).to(device)
+            self._n_summed += 1
+        return self._total[torch.from_numpy(step.rows).to(device)]
+
+
+@torch.no_grad()
+def _scores(net: NeuralNet, step: Step) -> torch.Tensor:
+    net.module_.eval()
+    return in_target_units(net, Head(**net.head_).scores(primary(net.infer(step.X)).double()))

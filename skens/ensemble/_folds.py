@@ -1,0 +1,38 @@
+"""The `cv` parameter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import check_cv
+
+from skens._checks import is_number
+from skens.nets._data import Data
+from skens.nets._split import group_splitter
+
+Fold = tuple[np.ndarray, np.ndarray]  # the rows to train on, and those held out
+
+
+def make_folds(cv: Any, data: Data) -> list[Fold]:
+    """The folds, which must hold out each row exactly once."""
+    stratified = data.task == "multiclass"
+    if isinstance(cv, str) or (is_number(cv) and not (is_number(cv, integer=True) and cv > 1)):
+        raise ValueError(
+            f"cv={cv!r} is not valid. Set cv to a number of folds of at least 2, a scikit-learn "
+            "splitter, or a list of (train, test) indices."
+        )
+    if is_number(cv) and data.groups is not None:
+        splitter = group_splitter(cv, stratified, None)
+    else:
+        splitter = check_cv(cv, data.labels, classifier=stratified)
+    source, rows = data.inputs.source, np.arange(len(data))
+    X = source if hasattr(source, "shape") else rows
+    folds = [(rows[a], rows[b]) for a, b in splitter.split(X, data.labels, data.groups)]
+    held_out = np.concatenate([test for _, test in folds] or [rows[:0]])
+    if not np.array_equal(np.sort(held_out), rows) or any(np.isin(b, a).any() for a, b in folds):
+        raise ValueError(
+            f"cv={cv!r:.80} does not partition the rows, so some would have no out-of-fold "
+            "prediction, or several. Use a splitter that holds each row out once, such as KFold."
+        )
+    return folds

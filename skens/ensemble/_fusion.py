@@ -1,0 +1,103 @@
+"""Fusion: the members train together, on the loss of their mean output."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from skens._docs import documented
+from skens.ensemble._base import BaseEnsemble
+from skens.ensemble._crew import Crew
+from skens.ensemble._docs import PARTS as _PARTS
+from skens.ensemble._finished import Finished
+from skens.ensemble._tasks import Classifier, Regressor
+from skens.nets._head import Head
+from skens.nets._inputs import Inputs
+from skens.nets._plan import Plan
+from skens.nets._predict import predict_scores
+from skens.nets._step import Step
+
+
+@dataclass
+class _LossOfMean(Plan):
+    finished: Finished  # the members that a warm start keeps
+
+    together = True
+
+    def loss(self, step: Step) -> torch.Tensor:
+        total, count = step.scores.sum(0), len(step.output)
+        if kept := len(self.finished.nets):
+            total = total + kept * step.to_scores(self.finished.total(step) / kept).to(total)
+        step.prediction = step.head.output(total / (count + kept)).expand_as(step.output)
+        return step.loss(step.prediction).mean()
+
+
+class _Fusion(BaseEnsemble):
+    def _fit_members(self, crew: Crew, earlier: Any) -> None:
+        kept = earlier.estimators_ if earlier else []
+        plan = _LossOfMean(Finished(kept, crew.data.inputs))
+        jobs = [crew.new(index, plan) for index in range(len(kept), self.n_estimators)]
+        self.estimators_ = [*kept, *(trained.estimator for trained in crew.train(jobs))]
+
+    def _train_further(self, crew: Crew) -> None:
+        plan = _LossOfMean(Finished([], crew.data.inputs))
+        crew.train([crew.resumed(net, index, plan) for index, net in enumerate(self.estimators_)])
+
+    def _predict(self, inputs: Inputs) -> np.ndarray:
+        scores = [predict_scores(net, inputs, device=self.device) for net in self.estimators_]
+        return Head(**self.estimators_[0].head_).prediction(torch.stack(scores).mean(0)).numpy()
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class FusionClassifier(_Fusion, Classifier):
+    """Members that train together on the loss of their mean logits, and predict by that mean.
+
+    Parameters
+    ----------
+    {net}
+    {class_weight}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+    {classes}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from skens import FusionClassifier
+    >>> X, y = load_wine(return_X_y=True)
+    >>> ensemble = FusionClassifier(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class FusionRegressor(_Fusion, Regressor):
+    """Members that train together on the loss of their mean, and predict by that mean.
+
+    Parameters
+    ----------
+    {net}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from skens import FusionRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> ensemble = FusionRegressor(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.3
+    True
+    """

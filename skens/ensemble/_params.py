@@ -1,0 +1,59 @@
+"""How an ensemble's parameters are reached, copied and pickled."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sklearn.base import BaseEstimator
+
+from skens.ensemble._hashing import with_tensors_by_value
+from skens.ensemble._templates import is_member_list
+
+
+class MemberParams(BaseEstimator):
+    """An estimator whose `estimator` may be a list of (name, estimator), or hold tensors."""
+
+    estimator: Any
+
+    def _listed(self) -> dict[str, Any]:
+        return dict(self.estimator) if is_member_list(self.estimator) else {}
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters. Those of a listed member are named ``name__param``."""
+        params = super().get_params(deep=deep)
+        for name, member in self._listed().items() if deep else ():
+            params.setdefault(name, member)
+            if hasattr(member, "get_params") and not isinstance(member, type):
+                params.update({f"{name}__{k}": v for k, v in member.get_params().items()})
+        return params
+
+    def set_params(self, **params: Any) -> Any:
+        """Set parameters. A listed member's name replaces it, and ``name__param`` reaches into it."""
+        if "estimator" in params:
+            self.estimator = params.pop("estimator")
+        own = self.get_params(deep=False)
+        replaced = {
+            name: params.pop(name) for name in self._listed() if name in params.keys() - own
+        }
+        if replaced:
+            self.estimator = [(name, replaced.get(name, each)) for name, each in self.estimator]
+        holders = {**own, **self._listed(), **params}
+        for key in params:
+            name, nested, _ = key.partition("__")
+            if nested and name in holders and not hasattr(holders[name], "set_params"):
+                raise ValueError(
+                    f"{key} can't be set, since {name}={holders[name]!r:.60} has no parameters. Set "
+                    f"{name} to an estimator first; a module becomes one as NetClassifier(module)."
+                )
+        return super().set_params(**params)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        make, arguments, state, *rest = super().__reduce_ex__(protocol)
+        if "estimators_" not in state:
+            state = with_tensors_by_value(state)
+        return make, arguments, state, *rest
+
+    def __copy__(self) -> Any:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin

@@ -1,0 +1,115 @@
+"""Snapshot ensembles: one net, kept at the end of each cycle of its learning rate."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from skorch import NeuralNet
+from skorch.callbacks import EarlyStopping, LRScheduler
+
+from skens._docs import documented
+from skens.ensemble._combining import CombiningClassifier
+from skens.ensemble._crew import Crew
+from skens.ensemble._docs import PARTS as _PARTS
+from skens.ensemble._one_net import OneNet
+from skens.ensemble._tasks import Regressor
+from skens.nets._plan import Plan, Schedule, cosine
+
+
+@dataclass
+class _Restarts(Plan):
+    count: int
+    cycles_in_budget: int  # how many cycles the net's max_epochs are divided into
+
+    def check(self, net: NeuralNet) -> None:
+        rivals = (LRScheduler, EarlyStopping)
+        found = [
+            f"the callback {type(c).__name__}" for _, c in net.callbacks_ if isinstance(c, rivals)
+        ]
+        if getattr(net, "lr_schedule", "auto") != "auto":
+            found.append(f"lr_schedule={net.lr_schedule!r}")
+        if found:
+            raise ValueError(
+                f"The net has {found[0]}, but a snapshot ensemble sets the learning rate itself, "
+                "and runs every cycle in full. Remove it, or use a voting ensemble."
+            )
+
+    def schedule(self, batches: int, epochs: int, lr: float) -> Schedule:
+        length = max(1, math.ceil(batches * epochs / self.cycles_in_budget))
+        ends = range(length, length * self.count + 1, length)
+        return Schedule(np.tile(cosine(length), self.count), keep=ends)
+
+
+class _Snapshot(OneNet):
+    def _fit_members(self, crew: Crew, earlier: Any) -> np.ndarray | None:
+        if earlier is None:  # a warm start adds cycles of the same length
+            self._cycles_in_budget = self.n_estimators
+        return super()._fit_members(crew, earlier)
+
+    def _cycles(self, count: int) -> Plan:
+        return _Restarts(count, self._cycles_in_budget)
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class SnapshotEnsembleClassifier(_Snapshot, CombiningClassifier):
+    """A vote of copies of one net, for the cost of training one (Huang et al., 2017).
+
+    The net's `max_epochs` are divided into `n_estimators` cycles. In each, the learning rate falls
+    from the net's own to zero along a cosine, and a member is kept at its end.
+
+    Parameters
+    ----------
+    {net}
+    {combiner}
+    {folds}
+    {class_weight}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+    {classes}
+    {combiner_}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from skens import SnapshotEnsembleClassifier
+    >>> X, y = load_wine(return_X_y=True)
+    >>> ensemble = SnapshotEnsembleClassifier(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+
+@documented(_PARTS)
+@dataclass(eq=False, repr=False)
+class SnapshotEnsembleRegressor(_Snapshot, Regressor):
+    """The mean of copies of one net, for the cost of training one (Huang et al., 2017).
+
+    The net's `max_epochs` are divided into `n_estimators` cycles. In each, the learning rate falls
+    from the net's own to zero along a cosine, and a member is kept at its end.
+
+    Parameters
+    ----------
+    {net}
+    {folds}
+    {common}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from skens import SnapshotEnsembleRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> ensemble = SnapshotEnsembleRegressor(n_estimators=3, random_state=0)
+    >>> ensemble.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.3
+    True
+    """

@@ -1,0 +1,60 @@
+"""Boosting's early stopping."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from sklearn.model_selection import GroupShuffleSplit, ShuffleSplit, StratifiedShuffleSplit
+from skorch import NeuralNet
+
+from skens.nets._data import Data
+
+
+def uses_absolute_error(net: NeuralNet) -> bool:
+    """Whether a net's criterion is the mean absolute error."""
+    return net.criterion is torch.nn.L1Loss or isinstance(net.criterion, torch.nn.L1Loss)
+
+
+def hold_out(data: Data, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on and those to judge by, with groups whole, or else classes in balance."""
+    rows = np.arange(len(data)) if data.weights is None else np.flatnonzero(data.weights)
+    groups = None if data.groups is None else data.groups[rows]
+    splitter = ShuffleSplit if groups is None else GroupShuffleSplit
+    if groups is None and data.task == "multiclass":
+        counts = np.unique(data.y[rows], return_counts=True)[1]
+        if counts.min() > 1 and min(share, 1 - share) * len(rows) >= len(counts):
+            splitter = StratifiedShuffleSplit
+    sides = next(splitter(1, test_size=share, random_state=seed).split(rows, data.y[rows], groups))
+    return np.sort(rows[sides[0]]), np.sort(rows[sides[1]])
+
+
+class Watch:
+    """The loss on held-out rows after each member."""
+
+    def __init__(
+        self, data: Data, rows: np.ndarray, net: NeuralNet, patience: int, tol: float
+    ) -> None:
+        self.rows, self._patience, self._tol = rows, patience, tol
+        self._task, self._y = data.task, data.y[rows]
+        self._weights = None if data.weights is None else data.weights[rows]
+        self._power = 1 if uses_absolute_error(net) else 2
+        self.losses: list[float] = []
+        self.best_count = 0
+
+    def should_stop(self, predictions: np.ndarray) -> bool:
+        """Take in the predictions after one more member, and say whether patience has run out."""
+        self.losses.append(float(np.average(self._row_losses(predictions), weights=self._weights)))
+        if not self.best_count or self.losses[-1] < self.losses[self.best_count - 1] * (
+            1 - self._tol
+        ):
+            self.best_count = len(self.losses)
+        return len(self.losses) - self.best_count >= self._patience
+
+    def _row_losses(self, predictions: np.ndarray) -> np.ndarray:
+        if self._task == "regression":
+            return (np.abs(predictions - self._y) ** self._power).mean(axis=1)
+        if self._task == "multilabel":
+            right = np.where(self._y == 1, predictions, 1 - predictions)
+        else:
+            right = np.take_along_axis(predictions, self._y[:, None], axis=1)
+        return -np.log(right.clip(np.finfo(np.float64).tiny)).mean(axis=1)

@@ -1,0 +1,77 @@
+"""What makes an ensemble a classifier or a regressor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+
+from skens.ensemble._base import BaseEnsemble
+
+Self = TypeVar("Self", bound=BaseEnsemble)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Classifier(ClassifierMixin, BaseEnsemble):
+    """An ensemble that predicts labels."""
+
+    class_weight: Any = None
+
+    def partial_fit(
+        self: Self,
+        X: Any,
+        y: Any = None,
+        classes: Any = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Train the members further. The first call makes them, and takes all labels in `classes`.
+
+        Each net trains for its `max_epochs`, or for one epoch if that is "auto".
+        """
+        return self._partial_fit(X, y, sample_weight, groups, classes=classes)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probabilities, of shape (n_samples, n_classes), in the order of `classes_`."""
+        return self._predict(self._inputs(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label; for multi-label `y`, whether each is more likely than not."""
+        return self._decide(self._predict(self._inputs(X)))
+
+    def _decide(self, proba: np.ndarray) -> np.ndarray:
+        if self._task == "multilabel":
+            return (proba > 0.5).astype(self._y_form[1])
+        return self.classes_[proba.argmax(axis=1)]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = getattr(self, "combiner", None) is None
+        return tags
+
+
+class Regressor(RegressorMixin, BaseEnsemble):
+    """An ensemble that predicts numbers."""
+
+    def partial_fit(
+        self: Self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+    ) -> Self:
+        """Train the members further. The first call makes them.
+
+        Each net trains for its `max_epochs`, or for one epoch if that is "auto".
+        """
+        return self._partial_fit(X, y, sample_weight, groups)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The predictions, in the shape and units of the `y` given to `fit`."""
+        return self._decide(self._predict(self._inputs(X)))
+
+    def _decide(self, values: np.ndarray) -> np.ndarray:
+        return values[:, 0] if self._y_form[0] == 1 else values
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

@@ -1,0 +1,114 @@
+"""Read the `estimator` parameter: what the members are made from."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier, is_regressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+from torch import nn
+
+from skens._checks import preview
+from skens.nets import NetClassifier, NetRegressor
+
+DEFAULT_COUNT = 10
+
+
+class Template(NamedTuple):
+    """What one member is made from. Copies share one `estimator`; a list's members have names."""
+
+    name: str
+    estimator: Any
+    listed: bool
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the member is used as it is."""
+        return isinstance(self.estimator, FrozenEstimator)
+
+
+def is_member_list(estimator: Any) -> bool:
+    """Whether `estimator` is a well-formed list of (name, estimator)."""
+    return isinstance(estimator, list | tuple) and all(
+        isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str)
+        for item in estimator
+    )
+
+
+def read_templates(ensemble: Any) -> list[Template]:
+    """A template for each member of an ensemble."""
+    given, whom = ensemble.estimator, type(ensemble).__name__
+    if not isinstance(given, list | tuple | FrozenEstimator):
+        estimator = _as_estimator("estimator", given, ensemble)
+        return [Template(f"member{i}", estimator, False) for i in range(ensemble.n_estimators)]
+    if not ensemble._takes_lists:
+        raise ValueError(
+            f"estimator is a {type(given).__name__}, but {whom} trains copies of one estimator. "
+            "Give one, or use a voting or stacking ensemble."
+        )
+    pairs = [("member0", given)] if isinstance(given, FrozenEstimator) else given
+    if not pairs or not is_member_list(pairs):
+        raise ValueError(
+            f"estimator={given!r:.80} is not valid. Give a list of (name, estimator) pairs."
+        )
+    names = [name for name, _ in pairs]
+    parameters = ensemble.get_params(deep=False)
+    if bad := [n for n in names if "__" in n or names.count(n) > 1 or n in parameters]:
+        raise ValueError(
+            f"The member names {preview(bad)} are not valid. Give each member a name of its own, "
+            f"without '__', that is not a parameter of {whom}."
+        )
+    if ensemble.n_estimators not in (DEFAULT_COUNT, len(pairs)):
+        warnings.warn(
+            f"n_estimators={ensemble.n_estimators} has no effect, since each of the {len(pairs)} "
+            "given members is used once. Leave n_estimators out.",
+            stacklevel=5,
+        )
+    pairs = [(name, each) for name, each in pairs if not (isinstance(each, str) and each == "drop")]
+    if not pairs:
+        raise ValueError("All members of estimator are 'drop'. Keep at least one.")
+    made = {id(each): _as_estimator(f"Member {name!r}", each, ensemble) for name, each in pairs}
+    return [Template(name, made[id(each)], True) for name, each in pairs]
+
+
+def _as_estimator(who: str, given: Any, ensemble: Any) -> Any:
+    classify, whom = is_classifier(ensemble), type(ensemble).__name__
+    net = NetClassifier if classify else NetRegressor
+    if given is None:
+        return net()
+    if isinstance(given, nn.Module) or (isinstance(given, type) and issubclass(given, nn.Module)):
+        return net(given)
+    if isinstance(given, NeuralNet):
+        wrong = isinstance(given, RegressorMixin if classify else ClassifierMixin)
+    elif isinstance(given, type) or not hasattr(given, "fit") or not ensemble._takes_any_estimator:
+        others = ", a scikit-learn estimator" * ensemble._takes_any_estimator
+        raise TypeError(
+            f"{who} is {given!r:.80}, which {whom} can't train. Give a skorch net{others}, a torch "
+            "module or None."
+        )
+    elif isinstance(given, FrozenEstimator) and isinstance(given.estimator, NeuralNet):
+        wrong = isinstance(given.estimator, RegressorMixin if classify else ClassifierMixin)
+    else:
+        wrong = not (is_classifier(given) if classify else is_regressor(given))
+    if wrong:
+        kind = "classifier" if classify else "regressor"
+        raise TypeError(f"{who} is a {type(given).__name__}, but {whom} needs a {kind}. Give one.")
+    if isinstance(given, FrozenEstimator):
+        check_is_fitted(given.estimator)
+    return given
+
+
+def declared_classes(templates: list[Template], y: np.ndarray) -> np.ndarray | None:
+    """The labels that nets list in `classes`, so that a rare one may be missing from `y`."""
+    for template in templates:
+        classes = getattr(template.estimator, "classes", None)
+        if not isinstance(template.estimator, NeuralNet) or classes is None:
+            continue
+        # A plain skorch net may list names for the class numbers that it is trained on.
+        if isinstance(template.estimator, NetClassifier) or np.isin(y, classes).all():
+            return np.unique(classes)
+    return None

@@ -1,0 +1,10 @@
+"""skorch nets with good defaults, and the modules that they size from the data."""
+
+from skens._public import publish as _publish
+from skens.nets._estimators import NetClassifier, NetRegressor
+from skens.nets._mlp import MLP
+from skens.nets._soft_tree import SoftTree
+
+__all__ = ["MLP", "NetClassifier", "NetRegressor", "SoftTree"]
+
+_publish(__name__)

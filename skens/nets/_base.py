@@ -1,0 +1,275 @@
+"""What NetClassifier and NetRegressor add to skorch: sizes from the data, and sklearn's manners."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+from torch import nn
+from torch.utils.data import DataLoader
+
+from skens._checks import check_option, check_positive, fresh_fit, suggestion
+from skens.nets import _defaults
+from skens.nets._data import Data, read_data
+from skens.nets._head import Head
+from skens.nets._inputs import Inputs, one_axis_error
+from skens.nets._mlp import MLP, TabularModule
+from skens.nets._predict import predict
+from skens.nets._probe import usual_criterion
+from skens.nets._run import Run, has_scheduler
+from skens.nets._seeds import draw_seeds
+from skens.nets._tensors import tensors_in
+
+Self = TypeVar("Self", bound="BaseNet")
+
+_SAMPLE_VALUES = 2**22  # of X, from which the features' scales are judged
+
+
+def _hidden(name: str) -> property:
+    """An attribute that skorch sets in `__init__`, where scikit-learn allows only private ones."""
+
+    def get(net: Any) -> Any:
+        return getattr(net, name)
+
+    return property(get, lambda net, value: vars(net).update({name: value}))
+
+
+class BaseNet(NeuralNet):
+    """The part that both nets share. `Run` calls the private methods while it sets a net up."""
+
+    history_ = _hidden("_history")
+    initialized_ = _hidden("_initialized")
+    virtual_params_ = _hidden("_virtual_params")
+
+    def get_params(self, deep: bool = True, **kwargs: Any) -> dict[str, Any]:
+        """The net's parameters, without skorch's private attributes."""
+        params = super().get_params(deep=deep, **kwargs)
+        return {name: value for name, value in params.items() if not name.startswith("_")}
+
+    def set_params(self: Self, **params: Any) -> Self:
+        """Set parameters. As in skorch, a fitted net rebuilds the parts that they change."""
+        known = self.get_params(deep=False)
+        for name in params:
+            if name.split("__")[0] not in known:
+                raise ValueError(
+                    f"Invalid parameter {name!r} for {type(self).__name__}. Valid parameters are "
+                    f"{sorted(known)}.{suggestion(name, list(known))}"
+                )
+        if self.initialized_:
+            live = ("module", "criterion", "callbacks", "compile", "optimizer__", "lr")
+            changed = {n: v for n, v in params.items() if n.startswith(live) and n != "lr_schedule"}
+            super().set_params(**changed)
+        vars(self).update(params)
+        return self
+
+    def get_params_for(self, prefix: str) -> dict[str, Any]:
+        """The arguments for a part of the net, with the defaults that depend on the data."""
+        params = super().get_params_for(prefix)
+        if prefix == "module" and self._sizes_module():
+            return {**getattr(self, "module_sizes_", {}), **params}
+        if prefix == "iterator_train" and self.iterator_train is DataLoader:
+            sampled = params.get("sampler") is not None or "batch_sampler" in params
+            return params if sampled else {"shuffle": True, **params}
+        if prefix == "optimizer" and self.optimizer is torch.optim.Adam:
+            if self.module is MLP and hasattr(self, "weight_decay_"):
+                params.setdefault("weight_decay", self.weight_decay_)
+            if self._sizes_module() and "foreach" not in params and self._has_fused_adam():
+                params.setdefault("fused", True)
+        return params
+
+    def _sizes_module(self) -> bool:
+        return isinstance(self.module, type) and issubclass(self.module, TabularModule)
+
+    def _has_fused_adam(self) -> bool:
+        return torch.device(self.device or "cpu").type in ("cpu", "cuda")
+
+    def initialize_module(self: Self) -> Self:
+        """Build the module. An instance is copied, so that the user's stays as it is."""
+        params = self.get_params_for("module")
+        if self._sizes_module() and not {"n_inputs", "n_outputs"} <= set(params):
+            raise ValueError(
+                f"{self.module.__name__} takes its sizes from the data. Call fit, or set "
+                "module__n_inputs and module__n_outputs."
+            )
+        module = self.initialized_instance(self.module, params)
+        self.module_ = copy.deepcopy(module) if module is self.module else module
+        if self._sizes_module() and getattr(self, "_input_scaling", None) is not None:
+            self.module_.input_shift.copy_(torch.tensor(self._input_scaling[0]))
+            self.module_.input_scale.copy_(torch.tensor(self._input_scaling[1]))
+        return self
+
+    def initialize_criterion(self: Self) -> Self:
+        """Build the criterion. "auto" is settled once the module's output is known."""
+        if not isinstance(self.criterion, str):
+            return super().initialize_criterion()
+        check_option("criterion", self.criterion, ["auto"])
+        if hasattr(self, "head_"):
+            self.criterion_ = usual_criterion(Head(**self.head_))(
+                **self.get_params_for("criterion")
+            )
+        else:
+            self.criterion_ = nn.CrossEntropyLoss()
+        return self
+
+    def get_iterator(self, dataset: Any, training: bool = False) -> Any:
+        """The net's loader for a dataset."""
+        name = "iterator_train" if training else "iterator_valid"
+        size = getattr(self, "batch_size_", 128 if self.batch_size == "auto" else self.batch_size)
+        params = {"batch_size": size, **self.get_params_for(name)}
+        if params["batch_size"] == -1:
+            params["batch_size"] = len(dataset)
+        return getattr(self, name)(dataset, **params)
+
+    def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
+        """Settle what depends on the data, and return the data as this net weights it."""
+        check_positive("lr", self.lr, also=[0, 0.0])
+        check_positive("batch_size", self.batch_size, integer=True, also=["auto", -1])
+        check_positive("max_epochs", self.max_epochs, integer=True, also=["auto", 0])
+        check_option("lr_schedule", self.lr_schedule, ["auto", "cosine", "constant"])
+        data.inputs.check_features(self, reset=not resume)
+        n_rows = len(data)
+        automatic = self.batch_size == "auto"
+        self.batch_size_ = _defaults.batch_size(n_rows) if automatic else self.batch_size
+        self.max_epochs_ = self.max_epochs
+        if self.max_epochs == "auto":
+            batch_rows = n_rows if self.batch_size_ == -1 else self.batch_size_
+            self.max_epochs_ = 1 if partial else _defaults.epochs(n_rows, batch_rows)
+        if not resume and not partial:  # a first partial_fit says nothing of the rows to come
+            self.weight_decay_ = _defaults.weight_decay(n_rows, data.task == "regression")
+        self._partial = partial
+        return data
+
+    def _size_module(self, data: Data, sample: Callable[[int], Any]) -> None:
+        self._input_scaling = None
+        if not self._sizes_module():
+            return
+        X = data.inputs.for_dataset()
+        if isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype.kind != "U":
+            raise one_axis_error()
+        n_inputs = sum(part[0].numel() for part in tensors_in(sample(1)))
+        self.module_sizes_ = {"n_inputs": n_inputs, "n_outputs": data.n_outputs}
+        if not sparse.issparse(X) and len(data) > 1:
+            most_rows = 512 if data.inputs.is_dataset else max(2, _SAMPLE_VALUES // n_inputs)
+            scaling = data.inputs.remembered(
+                "scaling", lambda: _defaults.input_scaling(sample(most_rows))
+            )
+            self._input_scaling = scaling and [part.numpy() for part in scaling]
+
+    def _choose_criterion(self, head: Head) -> None:
+        if isinstance(self.criterion, str):
+            criterion = usual_criterion(head)(**self.get_params_for("criterion"))
+            self.criterion_ = criterion.to(self.device)
+
+    def _anneals(self) -> bool:
+        """Whether the learning rate falls along a cosine over this training."""
+        if self.lr_schedule == "cosine" and has_scheduler(self):
+            raise ValueError(
+                "lr_schedule='cosine' and the LRScheduler callback both set the learning rate. "
+                "Drop the callback, or set lr_schedule='auto'."
+            )
+        automatic = self.lr_schedule == "auto" and not has_scheduler(self) and not self._partial
+        return automatic or self.lr_schedule == "cosine"
+
+    def fit(
+        self: Self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+    ) -> Self:
+        """Train a new module; with `warm_start`, train the fitted one further.
+
+        Parameters
+        ----------
+        X : array of any rank, DataFrame, sparse matrix, dict of arrays, or torch Dataset
+            The inputs.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs), optional
+            The targets. A Dataset of (x, y) pairs needs none.
+        sample_weight : array-like of shape (n_samples,), optional
+            The weight of each row in the loss.
+        groups : array-like of shape (n_samples,), optional
+            Rows of a group stay on one side of `train_split`.
+
+        Returns
+        -------
+        self
+        """
+        resume = bool(self.warm_start and self.initialized_)
+        return self._train(X, y, sample_weight, groups, None, resume=resume, partial=False)
+
+    def _train(
+        self: Self, X: Any, y: Any, weights: Any, groups: Any, classes: Any, **mode: bool
+    ) -> Self:
+        classify = is_classifier(self)
+        if classify and mode["resume"] and hasattr(self, "classes_inferred_"):
+            classes = self.classes_
+        elif classify and classes is None:
+            classes = self.classes
+        whom = type(self).__name__
+        data = read_data(X, y, weights, groups, classify=classify, classes=classes, whom=whom)
+        (seed,) = draw_seeds(self.random_state, 1)
+        if mode["resume"]:
+            Run(self, data, seed=seed, resume=True, partial=mode["partial"]).train()
+        else:
+            self._train_anew(data, seed, mode["partial"])
+        return self
+
+    @fresh_fit
+    def _train_anew(self, data: Data, seed: int, partial: bool) -> None:
+        self.history_, self.initialized_ = None, False
+        Run(self, data, seed=seed, partial=partial).train()
+
+    def _predict(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        inputs = Inputs(X, type(self).__name__)
+        if not hasattr(self, "_scoring"):
+            inputs.check_features(self, reset=False)
+        if not hasattr(self, "head_"):
+            raise ValueError(
+                f"This {type(self).__name__} was initialised but never saw data, so it doesn't know "
+                "its labels. Call fit with max_epochs=0 before you load parameters into it."
+            )
+        return predict(self, inputs)
+
+    def notify(self, method_name: str, **details: Any) -> None:
+        """Call a hook of the net and of each callback."""
+        getattr(self, method_name)(self, **details)
+        for _, callback in self.callbacks_:
+            if not hasattr(callback, "target_extractor"):
+                getattr(callback, method_name)(self, **details)
+                continue
+            vars(self)["_scoring"] = True  # it holds the batches' class numbers, not labels
+            try:
+                getattr(callback, method_name)(self, **details)
+            finally:
+                del vars(self)["_scoring"]
+
+    def get_metadata_routing(self) -> Any:
+        """The metadata that the net asks for. It passes `groups` to its split itself."""
+        return BaseEstimator.get_metadata_routing(self)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "module_")
+
+    def __repr__(self) -> str:
+        defaults = {
+            name: parameter.default
+            for cls in (NeuralNet, type(self))
+            for name, parameter in inspect.signature(cls).parameters.items()
+        }
+        changed = [
+            f"{name}={value.__name__ if isinstance(value, type) else repr(value)}"
+            for name, value in sorted(self.get_params(deep=False).items())
+            if repr(value) != repr(defaults.get(name, ...))
+        ]
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.three_d_array = True
+        return tags

@@ -1,0 +1,191 @@
+"""The training data, checked once: inputs, targets in the form that nets need, weights, groups."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils.class_weight import compute_class_weight, compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_array, column_or_1d
+from skorch.dataset import Dataset as SkorchDataset
+from torch.utils.data import Dataset, Subset
+
+from skens._checks import preview
+from skens.nets._inputs import Inputs, unwrap
+from skens.nets._seeds import seeded
+
+Task = Literal["multiclass", "multilabel", "regression"]
+
+
+@dataclass(frozen=True)
+class Data:
+    """What `fit` was given."""
+
+    inputs: Inputs
+    task: Task
+    labels: np.ndarray  # y as given
+    y: np.ndarray  # class numbers of shape (n,), or else floats of shape (n, outputs)
+    classes: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of classes, labels or targets."""
+        return self.y.shape[1] if self.classes is None else len(self.classes)
+
+    def with_classes(self, classes: Any) -> Data:
+        """The same data, with class numbers that count among `classes`, if any are given."""
+        if classes is None or self.classes is None:
+            return self
+        classes = np.unique(classes)
+        if len(unknown := self.classes[~np.isin(self.classes, classes)]):
+            raise ValueError(
+                f"y holds the labels {preview(unknown)}, which are not among the classes "
+                f"{preview(classes)}. List all labels in classes= when training begins."
+            )
+        return replace(self, classes=classes, y=np.searchsorted(classes, self.classes)[self.y])
+
+    def weighted_by_class(self, class_weight: Any) -> Data:
+        """The same data, with each row's weight multiplied by its class's."""
+        if class_weight is None:
+            return self
+        if self.task == "multilabel" and (
+            class_weight == "balanced" or isinstance(class_weight, list)
+        ):
+            factors = compute_sample_weight(class_weight, self.labels)
+        elif self.task == "multiclass" and (
+            class_weight == "balanced" or isinstance(class_weight, dict)
+        ):
+            seen, codes = np.unique(self.labels, return_inverse=True)
+            if isinstance(class_weight, dict):
+                known = set(np.asarray(self.classes).tolist())
+                if unknown := [label for label in class_weight if label not in known]:
+                    raise ValueError(
+                        f"class_weight has the keys {preview(unknown)}, but the labels are "
+                        f"{preview(self.classes)}. Use those."
+                    )
+                factors = np.array([class_weight.get(label, 1.0) for label in seen.tolist()])[codes]
+            else:
+                factors = compute_class_weight("balanced", classes=seen, y=self.labels)[codes]
+        else:
+            raise ValueError(
+                f"class_weight={class_weight!r} is not valid. Set it to 'balanced' or a dict from "
+                "label to weight; for multi-label y, to 'balanced' or a list of such dicts."
+            )
+        weights = factors if self.weights is None else factors * self.weights
+        return replace(self, weights=_checked_weights("class_weight", weights, len(self)))
+
+
+def read_data(
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    groups: Any = None,
+    *,
+    classify: bool,
+    classes: Any = None,
+    whom: str,
+) -> Data:
+    """Check the arguments of `fit`. `classes` lists all labels, where y may lack some."""
+    inputs = Inputs(X, whom)
+    y = unwrap(X)[1] if y is None else y
+    if y is None and inputs.is_dataset and has_targets(inputs.source):
+        y = _collect_targets(inputs.source)
+    if y is None:
+        raise ValueError(
+            f"{whom} requires y to be passed, but the target y is None. Give y, or a Dataset of "
+            "(x, y) pairs."
+        )
+    y = y.detach().cpu().numpy() if isinstance(y, torch.Tensor) else y
+    y = y.toarray() if sparse.issparse(y) else y
+    y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=whom)
+    if len(y) != len(inputs):
+        raise ValueError(
+            f"X and y have inconsistent numbers of samples: {len(inputs)} and {len(y)}. Give one "
+            "target per row."
+        )
+    data = _classification(inputs, y, classes) if classify else _regression(inputs, y)
+    if groups is not None and np.shape(groups) != (len(y),):
+        raise ValueError(
+            f"groups has shape {np.shape(groups)}, but X has {len(y)} rows. Give one group per row."
+        )
+    return replace(
+        data,
+        weights=_checked_weights("sample_weight", sample_weight, len(y)),
+        groups=None if groups is None else np.asarray(groups),
+    )
+
+
+def _classification(inputs: Inputs, y: np.ndarray, classes: Any) -> Data:
+    check_classification_targets(y)
+    if y.ndim == 2 and y.shape[1] > 1:
+        if type_of_target(y) != "multilabel-indicator" or not np.isin(y, (0, 1)).all():
+            raise ValueError(
+                f"y has shape {y.shape}, and values other than 0 and 1. Give one label per row, or "
+                "an indicator matrix for multi-label classification."
+            )
+        return Data(inputs, "multilabel", y, y.astype(np.float32), np.arange(y.shape[1]))
+    y = column_or_1d(y, warn=True)
+    seen, codes = np.unique(y, return_inverse=True)
+    data = Data(inputs, "multiclass", y, codes.astype(np.int64), seen).with_classes(classes)
+    if data.n_outputs < 2:
+        raise ValueError(
+            f"y holds only one class, {preview(seen)}. Give rows of at least two classes."
+        )
+    return data
+
+
+def _regression(inputs: Inputs, y: np.ndarray) -> Data:
+    try:
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+    except ValueError as error:
+        raise ValueError(f"y must hold finite numbers for a regressor, but: {error}") from error
+    return Data(inputs, "regression", y, np.array(y.reshape(len(y), -1)))
+
+
+def _checked_weights(name: str, weights: Any, n_rows: int) -> np.ndarray | None:
+    if weights is None:
+        return None
+    weights = np.full(n_rows, weights) if np.isscalar(weights) else np.asarray(weights)
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"{name} has shape {weights.shape}, but X has {n_rows} rows. Give one weight per row."
+        )
+    weights = weights.astype(np.float64)
+    if not ((weights >= 0) & (weights < np.inf)).all() or not weights.any():
+        raise ValueError(
+            f"{name} gives weights from {weights.min()} to {weights.max()}. Give finite weights "
+            "that are not negative and not all zero."
+        )
+    return weights
+
+
+def has_targets(dataset: Dataset) -> bool:
+    """Whether a dataset's items are (x, y) pairs."""
+    base = dataset
+    while isinstance(base, Subset):
+        base = base.dataset
+    if isinstance(base, SkorchDataset) and getattr(base, "y", ()) is None:
+        return False  # its items hold a placeholder
+    with seeded(0):  # reading an item may draw from the global generators
+        item = dataset[0]
+    if isinstance(item, list | tuple) and len(item) > 2:
+        raise ValueError(
+            f"The items of X have {len(item)} parts. Make each an (x, y) pair; x may be a dict."
+        )
+    return isinstance(item, list | tuple) and len(item) == 2
+
+
+def _collect_targets(dataset: Any) -> np.ndarray:
+    """Read the dataset once, and keep its targets alone."""
+    with seeded(0):
+        targets = (dataset[row][1] for row in range(len(dataset)))
+        return np.array([t.tolist() if hasattr(t, "tolist") else t for t in targets])

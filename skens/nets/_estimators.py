@@ -1,0 +1,257 @@
+"""skorch nets with good defaults."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from skorch import NeuralNetClassifier, NeuralNetRegressor
+
+from skens._checks import check_option
+from skens._docs import documented
+from skens.nets._base import BaseNet
+from skens.nets._data import Data
+from skens.nets._mlp import MLP
+
+_PARTS = {
+    "module": """
+module : torch module (class or instance), default=skens.nets.MLP
+    `MLP` and `SoftTree` are sized from the data. An instance is copied, with its weights.
+""",
+    "training": """
+optimizer : torch optimizer class, default=torch.optim.Adam
+    With the default module, Adam's weight decay is set from the number of rows, unless
+    `optimizer__weight_decay` is given.
+lr : float, default=0.003
+    The learning rate at the start.
+lr_schedule : {"auto", "cosine", "constant"}, default="auto"
+    "cosine" lowers the rate to zero over the training, step by step. "auto" does so in `fit`,
+    unless there is an `LRScheduler` callback.
+max_epochs, batch_size : int or "auto", default="auto"
+    "auto" follows the number of rows; the values stand in `max_epochs_` and `batch_size_`. In
+    `partial_fit` it is one epoch.
+train_split : callable, optional
+    As in skorch, such as ``skorch.dataset.ValidSplit(5)``. By default no row is held out.
+""",
+    "rest": """
+random_state : int or RandomState, optional
+    Seeds the weights, the split, the order of the rows and dropout.
+verbose : int, default=0
+    1 prints a line for each epoch.
+**kwargs
+    Any other parameter of `skorch.NeuralNet`, such as `callbacks`, `device` or
+    `module__hidden_sizes`. Rows are shuffled unless `iterator_train__shuffle` is False.
+""",
+}
+
+
+@documented(_PARTS)
+class NetClassifier(BaseNet, NeuralNetClassifier):
+    """A skorch classifier that needs no tuning, and takes any labels, types and weights.
+
+    Parameters
+    ----------
+    {module}
+    criterion : torch criterion or "auto", default="auto"
+        "auto" is the cross-entropy that fits what the module returns: logits, probabilities or
+        log-probabilities, for classes, for one binary output or for independent labels.
+    {training}
+    class_weight : dict or "balanced", optional
+        The weight of each class in the loss.
+    classes : array-like, optional
+        All labels, where `y` may lack some.
+    {rest}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from skens import NetClassifier
+    >>> iris = load_iris()
+    >>> net = NetClassifier(random_state=0).fit(iris.data, iris.target_names[iris.target])
+    >>> net.predict(iris.data[:1])
+    array(['setosa'], dtype='<U10')
+    """
+
+    def __init__(
+        self,
+        module: Any = MLP,
+        *,
+        criterion: Any = "auto",
+        optimizer: Any = torch.optim.Adam,
+        lr: float = 0.003,
+        lr_schedule: str = "auto",
+        max_epochs: int | str = "auto",
+        batch_size: int | str = "auto",
+        train_split: Any = None,
+        class_weight: Any = None,
+        classes: Any = None,
+        random_state: Any = None,
+        verbose: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            module,
+            criterion=criterion,
+            optimizer=optimizer,
+            lr=lr,
+            max_epochs=max_epochs,
+            batch_size=batch_size,
+            train_split=train_split,
+            classes=classes,
+            verbose=verbose,
+            **kwargs,
+        )
+        self.lr_schedule = lr_schedule
+        self.class_weight = class_weight
+        self.random_state = random_state
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels, sorted. For multi-label `y`, the numbers of its columns."""
+        classes = self.classes_inferred_
+        return np.arange(len(classes)) if hasattr(self, "_scoring") else classes
+
+    def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
+        self.classes_inferred_ = data.classes
+        self._label_type = data.labels.dtype if data.task == "multilabel" else None
+        data = super()._adapt_to(data, resume=resume, partial=partial)
+        return data.weighted_by_class(self.class_weight)
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        classes: Any = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+    ) -> NetClassifier:
+        """Train further, as `fit` does. The first call takes all labels in `classes`."""
+        resume = bool(self.initialized_)
+        return self._train(X, y, sample_weight, groups, classes, resume=resume, partial=True)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probabilities, of shape (n_samples, n_classes), in the order of `classes_`."""
+        return self._predict(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label; for multi-label `y`, whether each is more likely than not."""
+        proba = self.predict_proba(X)
+        if self._label_type is not None:
+            return (proba > 0.5).astype(self._label_type)
+        return self.classes_[proba.argmax(axis=1)]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+@documented(_PARTS)
+class NetRegressor(BaseNet, NeuralNetRegressor):
+    """A skorch regressor that needs no tuning, for scalar or vector targets of any scale.
+
+    Parameters
+    ----------
+    {module}
+    criterion : torch criterion, default=torch.nn.MSELoss
+        The loss, on the scaled targets.
+    {training}
+    scale_target : bool or "auto", default="auto"
+        Whether the module learns standardised targets. Predictions are in `y`'s units either way.
+        "auto" scales them unless the module is an instance, which may be pretrained, or the
+        criterion is neither `MSELoss` nor `L1Loss`, and so may depend on the units.
+    {rest}
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skens import NetRegressor
+    >>> X = np.linspace(-2, 2, 200)[:, None]
+    >>> y = 1e9 + 1e3 * X[:, 0] ** 2
+    >>> NetRegressor(random_state=0).fit(X, y).score(X, y) > 0.99
+    True
+    """
+
+    def __init__(
+        self,
+        module: Any = MLP,
+        *,
+        criterion: Any = torch.nn.MSELoss,
+        optimizer: Any = torch.optim.Adam,
+        lr: float = 0.003,
+        lr_schedule: str = "auto",
+        max_epochs: int | str = "auto",
+        batch_size: int | str = "auto",
+        train_split: Any = None,
+        scale_target: bool | str = "auto",
+        random_state: Any = None,
+        verbose: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            module,
+            criterion=criterion,
+            optimizer=optimizer,
+            lr=lr,
+            max_epochs=max_epochs,
+            batch_size=batch_size,
+            train_split=train_split,
+            verbose=verbose,
+            **kwargs,
+        )
+        self.lr_schedule = lr_schedule
+        self.scale_target = scale_target
+        self.random_state = random_state
+
+    def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
+        check_option("scale_target", self.scale_target, ["auto", True, False])
+        if not hasattr(self, "target_mean_"):
+            self._flat_target = data.labels.ndim == 1
+            self.target_mean_, self.target_scale_ = self._target_scaling(data)
+        return super()._adapt_to(data, resume=resume, partial=partial)
+
+    def _target_scaling(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
+        scaled = self.scale_target
+        if scaled == "auto":
+            kind = (
+                self.criterion if isinstance(self.criterion, type | str) else type(self.criterion)
+            )
+            unitless = kind in ("auto", torch.nn.MSELoss, torch.nn.L1Loss)
+            scaled = unitless and not isinstance(self.module, torch.nn.Module)
+        if not scaled:
+            return np.zeros(data.n_outputs), np.ones(data.n_outputs)
+        rows = slice(None) if data.weights is None else data.weights > 0
+        mean, scale = data.y[rows].mean(axis=0), data.y[rows].std(axis=0)
+        constant = scale <= 1e-14 * np.abs(mean)
+        scale = np.where(constant, np.where(mean == 0, 1.0, 1e-3 * np.abs(mean)), scale)
+        # Boosting's members each predict a part of a sum, which holds the mean already.
+        return np.zeros_like(mean) if hasattr(self, "_uncentered") else mean, scale
+
+    def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Any:
+        """The criterion, on the scaled targets."""
+        y = torch.as_tensor(y_true, device=self.device)
+        y = (y - y.new_tensor(self.target_mean_)) / y.new_tensor(self.target_scale_)
+        return self.criterion_(y_pred, y.to((y_pred[0] if type(y_pred) is tuple else y_pred).dtype))
+
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+    ) -> NetRegressor:
+        """Train further, as `fit` does. The first call sets the targets' scale."""
+        resume = bool(self.initialized_)
+        return self._train(X, y, sample_weight, groups, None, resume=resume, partial=True)
+
+    @property
+    def predict_proba(self) -> Any:
+        """Absent: skorch gives every net this method, and scikit-learn would take it at its word."""
+        raise AttributeError("NetRegressor has no predict_proba. Use predict.")
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The predictions, in the shape and units of the `y` given to `fit`."""
+        values = self._predict(X)
+        return values[:, 0] if self._flat_target else values
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

@@ -1,0 +1,194 @@
+"""X in any of its forms, behind one way to count and take rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils.validation import check_array
+from skorch.dataset import Dataset as SkorchDataset
+from skorch.helper import SliceDataset
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+
+from skens._features import check_features
+from skens.nets._tensors import Cast
+
+_MOST_RESIDENT_BYTES = 2**30  # a larger array is cast and moved a batch at a time
+
+
+def unwrap(X: Any) -> tuple[Any, Any]:
+    """The arrays behind a dataset that only indexes them, as (X, y); else (X, None)."""
+    if isinstance(X, SliceDataset) and X.idx == 0:
+        return unwrap(Subset(X.dataset, X.indices_))
+    if type(X) is TensorDataset and len(X.tensors) <= 2:
+        return X.tensors[0], (X.tensors[1] if len(X.tensors) == 2 else None)
+    if type(X) is SkorchDataset and (hasattr(X.X, "shape") or isinstance(X.X, Mapping)):
+        return X.X, X.y
+    return X, None
+
+
+class Inputs:
+    """An array of any rank, a DataFrame, a sparse matrix, a dict of those, or a torch Dataset."""
+
+    def __init__(self, X: Any, whom: str) -> None:
+        self.whom = whom
+        self.source = _indexable(unwrap(X)[0])
+        self.is_dataset = isinstance(self.source, Dataset)
+        parts = self._parts(self.source)
+        lengths = {part.shape[0] if sparse.issparse(part) else len(part) for part in parts}
+        if len(lengths) != 1:
+            raise ValueError(
+                f"The values of the dict X have the lengths {sorted(lengths)}. Give it at least one "
+                "array, and each array one row per sample."
+            )
+        self._length = lengths.pop()
+        if not self._length:
+            raise ValueError(f"X has 0 sample(s), while {whom} needs at least 1. Give it rows.")
+        self._on_disk = [isinstance(part, np.memmap) for part in parts]
+        self._remembered: dict[Any, Any] = {}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_remembered": {}}
+
+    def remembered(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make` returns, made once for all members."""
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return self._remembered[key]
+
+    @staticmethod
+    def _parts(X: Any) -> list[Any]:
+        return [X[key] for key in sorted(X, key=str)] if isinstance(X, dict) else [X]
+
+    def _like_source(self, parts: list[Any]) -> Any:
+        if not isinstance(self.source, dict):
+            return parts[0]
+        by_key = dict(zip(sorted(self.source, key=str), parts, strict=True))
+        return {key: by_key[key] for key in self.source}
+
+    def check_features(self, estimator: Any, *, reset: bool) -> None:
+        """Record the number and names of the features on `estimator`, or check them against it."""
+        shape = () if self.is_dataset else getattr(self.source, "shape", ())
+        if len(shape) == 1 and not reset and hasattr(estimator, "n_features_in_"):
+            raise one_axis_error()
+        if len(shape) > 1:
+            names = list(self.source.columns) if hasattr(self.source, "columns") else None
+            check_features(estimator, shape[1], names, reset=reset)
+
+    @cached_property
+    def values(self) -> Any:
+        """X as finite numbers. Members that are not nets get `source`, and check it themselves."""
+        if self.is_dataset:
+            return self.source
+        return self._like_source([self._numbers(part) for part in self._parts(self.source)])
+
+    def _numbers(self, part: Any) -> Any:
+        values = check_array(
+            part,
+            accept_sparse="csr",
+            ensure_2d=False,
+            allow_nd=True,
+            input_name="X",
+            estimator=self.whom,
+        )
+        if values.dtype.kind not in "biuf":
+            raise ValueError(f"X has the dtype {values.dtype}. Give a net numbers.")
+        return sparse.csr_matrix(values) if sparse.issparse(values) else values
+
+    def for_dataset(self) -> Any:
+        """X for a net's `dataset`, which may turn text, such as file names, into numbers."""
+        if (
+            isinstance(self.source, list)
+            or getattr(self.source, "dtype", np.dtype("f")).kind == "U"
+        ):
+            return self.source
+        return self.values
+
+    @property
+    def row_size(self) -> int:
+        """The number of values in a row of an X that is no Dataset."""
+        return sum(math.prod(part.shape[1:]) for part in self._parts(self.values))
+
+    def take(self, rows: np.ndarray, cast: Cast, *, keep: bool = True) -> Any:
+        """The given rows as tensors, whose leading axes are those of `rows`.
+
+        With `keep`, an array in memory is cast and moved once for all later calls.
+        """
+        flat = rows.ravel()
+        taken = []
+        for index, part in enumerate(self._parts(self.values)):
+            if keep and (resident := self._resident_part(index, part, cast)) is not None:
+                tensor = resident.index_select(0, torch.from_numpy(flat).to(resident.device))
+            else:
+                found = part[flat].toarray() if sparse.issparse(part) else part[flat]
+                tensor = cast.one(index, _to_tensor(found))
+            taken.append(tensor.view(*rows.shape, *tensor.shape[1:]))
+        return self._like_source(taken)
+
+    def _resident_part(self, index: int, part: Any, cast: Cast) -> torch.Tensor | None:
+        streamed = self._on_disk[index] or sparse.issparse(part)
+        if streamed or part.size * cast.float_type.itemsize > _MOST_RESIDENT_BYTES:
+            return None
+        return self.remembered((index, cast), lambda: cast.one(index, _to_tensor(part)))
+
+    def subset(self, rows: np.ndarray | None) -> Any:
+        """The given rows of `source`, in its own form."""
+        if rows is None:
+            return self.source
+        return self._like_source([_rows_of(part, rows) for part in self._parts(self.source)])
+
+
+def one_axis_error() -> ValueError:
+    """The error for a 1-D X where a matrix is needed, in scikit-learn's words."""
+    return ValueError(
+        "X has one axis, but needs two. Reshape your data with X.reshape(-1, 1) for a single "
+        "feature, or X.reshape(1, -1) for a single sample."
+    )
+
+
+def _indexable(X: Any) -> Any:
+    if isinstance(X, Dataset):
+        if isinstance(X, IterableDataset) or not hasattr(X, "__len__"):
+            raise TypeError(
+                f"X is a {type(X).__name__}, whose rows can't be counted, drawn or split. Give a "
+                "Dataset with __len__ and __getitem__; it is read a batch at a time."
+            )
+        return X
+    if isinstance(X, Mapping):
+        return {key: _indexable(part) for key, part in X.items()}
+    if sparse.issparse(X):
+        return X.tocsr()
+    if isinstance(X, torch.Tensor):
+        return X.detach().cpu().numpy()
+    if hasattr(X, "columns") or (isinstance(X, list) and X and isinstance(X[0], str | dict)):
+        return X
+    values = X if isinstance(X, np.memmap) else np.asarray(X)
+    if not values.ndim:
+        raise TypeError(
+            f"X is a {type(X).__name__}. Give an array, a DataFrame, a sparse matrix, a dict of "
+            "arrays or a torch Dataset; set a loader's options on the net, as iterator_train__*."
+        )
+    return values
+
+
+def _rows_of(part: Any, rows: np.ndarray) -> Any:
+    if isinstance(part, Dataset):
+        return Subset(part, rows.tolist())
+    if isinstance(part, list):
+        return [part[row] for row in rows]
+    return part.iloc[rows] if hasattr(part, "iloc") else part[rows]
+
+
+def _to_tensor(values: np.ndarray) -> torch.Tensor:
+    if values.dtype.kind == "u" and values.itemsize > 1:  # torch barely supports these
+        values = values.astype(np.int64)
+    native = values.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(values, native, requirements=["C", "W"]))

@@ -1,0 +1,94 @@
+"""The default module."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from skens._checks import check_positive, is_number
+
+
+class TabularModule(nn.Module):
+    """A module over flat rows of numbers, which NetClassifier and NetRegressor size from data."""
+
+    input_shift: torch.Tensor
+    input_scale: torch.Tensor
+
+    def __init__(self, n_inputs: int, n_outputs: int) -> None:
+        super().__init__()
+        check_positive("n_inputs", n_inputs, integer=True)
+        check_positive("n_outputs", n_outputs, integer=True)
+        self.register_buffer("input_shift", torch.zeros(n_inputs))
+        self.register_buffer("input_scale", torch.ones(n_inputs))
+
+    def _features(self, X: torch.Tensor | None, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+        parts = parts if X is None else {**parts, "X": X}
+        columns = [parts[key].reshape(len(parts[key]), -1) for key in sorted(parts)]
+        features = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
+        return (features.to(self.input_shift.dtype) - self.input_shift) / self.input_scale
+
+
+class MLP(TabularModule):
+    """A multi-layer perceptron that returns logits, or a regressor's values.
+
+    Rows of any shape are flattened, and the parts of a dict are joined.
+
+    Parameters
+    ----------
+    n_inputs, n_outputs : int
+        The sizes of a row and of its output. `NetClassifier` and `NetRegressor` take them from the
+        data.
+    hidden_sizes : sequence of int, default=(128, 128)
+        The width of each hidden layer.
+    activation : callable, default=torch.nn.ReLU
+        Makes the layer that follows each hidden one.
+    dropout : float, default=0.0
+        The share of hidden units that are dropped in training.
+
+    Attributes
+    ----------
+    input_shift, input_scale : tensor of shape (n_inputs,)
+        The first layer sees ``(X - input_shift) / input_scale``. `NetClassifier` and
+        `NetRegressor` set these to standardise dense features that are far from unit scale.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from skens.nets import MLP
+    >>> MLP(4, 3, hidden_sizes=(16,))(torch.zeros(5, 4)).shape
+    torch.Size([5, 3])
+    """
+
+    def __init__(
+        self,
+        n_inputs: int,
+        n_outputs: int,
+        hidden_sizes: Sequence[int] = (128, 128),
+        activation: Callable[[], nn.Module] = nn.ReLU,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(n_inputs, n_outputs)
+        widths = [hidden_sizes] if is_number(hidden_sizes) else hidden_sizes
+        if isinstance(widths, str) or not all(is_number(w, integer=True) and w > 0 for w in widths):
+            raise ValueError(
+                f"hidden_sizes={hidden_sizes!r} is not valid. Give a positive integer for each "
+                "hidden layer, such as (128, 128)."
+            )
+        if not (is_number(dropout) and 0 <= dropout < 1):
+            raise ValueError(f"dropout={dropout!r} is not valid. Set it to a number in [0, 1).")
+        if not callable(activation) or isinstance(activation, nn.Module):
+            raise ValueError(
+                f"activation={activation!r} is not valid. Give a class, such as torch.nn.ReLU."
+            )
+        sizes: list = [n_inputs, *widths]
+        layers: list[nn.Module] = []
+        for n_in, n_out in itertools.pairwise(sizes):
+            layers += [nn.Linear(n_in, n_out), activation(), *[nn.Dropout(dropout)] * (dropout > 0)]
+        self.layers = nn.Sequential(*layers, nn.Linear(sizes[-1], n_outputs))
+
+    def forward(self, X: torch.Tensor | None = None, **parts: torch.Tensor) -> torch.Tensor:
+        """The output for a batch, of shape (n_samples, n_outputs)."""
+        return self.layers(self._features(X, parts))

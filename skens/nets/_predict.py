@@ -1,0 +1,120 @@
+"""Predict with a fitted net, on any form of X, with the same result for a row in any batch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from skorch import NeuralNet
+from skorch.dataset import unpack_data
+from torch import nn
+from torch.utils.data import Subset
+
+from skens.nets._batches import Pairs, as_tensors, loader_options, needs_loader
+from skens.nets._head import Head, primary
+from skens.nets._inputs import Inputs
+from skens.nets._skorch import overridden
+from skens.nets._tensors import Cast, call, float_type
+
+_MOST_WIDENED_WEIGHTS = 2**21
+_WIDENED_BATCH = 1024
+_SLOW_IN_FLOAT64 = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
+
+
+def predict_scores(
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Any = None
+) -> torch.Tensor:
+    """The net's logits, or a regressor's values in y's units, in float64 on the CPU."""
+    return in_target_units(net, Head(**net.head_).scores(_outputs(net, inputs, rows, device)))
+
+
+def predict(
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Any = None
+) -> np.ndarray:
+    """The net's probabilities, or a regressor's values in y's units, as a matrix."""
+    head = Head(**net.head_)
+    output = _outputs(net, inputs, rows, device)
+    if callable(net.predict_nonlinearity):
+        values = net.predict_nonlinearity(output).reshape(len(output), -1)
+        one_column = head.task == "binary" and values.shape[1] == 1
+        values = torch.hstack([1 - values, values]) if one_column else values
+    else:
+        values = head.prediction(head.scores(output))
+    return in_target_units(net, values).numpy()
+
+
+def in_target_units(net: NeuralNet, values: torch.Tensor) -> torch.Tensor:
+    """Undo the scaling of NetRegressor's targets."""
+    if not hasattr(net, "target_scale_"):
+        return values
+    return values * values.new_tensor(net.target_scale_) + values.new_tensor(net.target_mean_)
+
+
+def _outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: Any) -> torch.Tensor:
+    rows = np.arange(len(inputs)) if rows is None else rows
+    device = torch.device(device or net.device or "cpu")
+    with torch.no_grad():
+        if "forward_iter" in vars(net):  # a scoring callback hands back what it has seen
+            pieces = [primary(output) for output in net.forward_iter(inputs.source)]
+        elif overridden(net, ("infer", "evaluation_step")):
+            cast = Cast(net.input_kinds_, float_type(net.module_), net.device or "cpu")
+            batches = _batches(net, inputs, rows, cast, least_rows=1)
+            pieces = [primary(net.evaluation_step((X, None))).cpu() for X in batches]
+        else:
+            pieces = _module_outputs(net, inputs, rows, device)
+    output = torch.cat([piece.detach().cpu().double() for piece in pieces])
+    return output.reshape(-1) if net.head_["flat"] else output
+
+
+def _module_outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: torch.device) -> list[Any]:
+    def through(module: nn.Module, least_rows: int) -> list[Any]:
+        cast = Cast(net.input_kinds_, float_type(module), device)
+        batches = _batches(net, inputs, rows, cast, least_rows)
+        return [primary(call(module.eval(), X)).cpu() for X in batches]
+
+    module = net.module_
+    if device.type == "cpu" and not net.compile and _is_small_and_dense(module):
+        # In float32 a product's rounding depends on the batch that a row is in.
+        try:
+            return through(copy.deepcopy(module).to(device, torch.float64), _WIDENED_BATCH)
+        except (RuntimeError, TypeError):
+            pass  # the module insists on its own type somewhere
+    if device != torch.device(net.device or "cpu"):
+        module = copy.deepcopy(module).to(device)
+    return through(module, 1)
+
+
+def _is_small_and_dense(module: nn.Module) -> bool:
+    if any(isinstance(layer, _SLOW_IN_FLOAT64) for layer in module.modules()):
+        return False
+    return sum(weights.numel() for weights in module.parameters()) <= _MOST_WIDENED_WEIGHTS
+
+
+def _batches(
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray, cast: Cast, least_rows: int
+) -> Iterator[Any]:
+    loader, options = loader_options(net, training=False)
+    size = len(rows) if options.get("batch_size") == -1 else options.get("batch_size", 1)
+    if not needs_loader(net, inputs, training=False):
+        if inputs.row_size <= _WIDENED_BATCH and "batch_size" not in net.get_params_for(
+            "iterator_valid"
+        ):
+            size = max(size, least_rows)
+        for start in range(0, len(rows), size):
+            yield inputs.take(rows[start : start + size], cast, keep=False)
+        return
+    whole = (
+        Pairs(inputs.source, None) if inputs.is_dataset else net.get_dataset(inputs.for_dataset())
+    )
+    dataset = Subset(whole, rows.tolist())
+    if overridden(net, ["get_iterator"]):
+        batches = net.get_iterator(dataset, training=False)
+    else:  # every row, in its place
+        ordering = ("shuffle", "drop_last", "sampler", "batch_sampler")
+        options = {name: value for name, value in options.items() if name not in ordering}
+        batches = loader(dataset, **{**options, "batch_size": size})
+    for batch in batches:
+        yield cast(as_tensors(unpack_data(batch)[0]))

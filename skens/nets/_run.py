@@ -1,0 +1,345 @@
+"""One training of one skorch net: the place where any net is made to follow a plan."""
+
+from __future__ import annotations
+
+import dis
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from skorch import NeuralNet, NeuralNetClassifier
+from skorch.callbacks import LRScheduler, PrintLog
+
+from skens._checks import check_device, check_positive
+from skens.nets._batches import Batch, Batches
+from skens.nets._data import Data
+from skens.nets._head import Head
+from skens.nets._plan import Plan, cosine
+from skens.nets._probe import find_head, find_input_kinds, match_criterion
+from skens.nets._seeds import derive, seeded
+from skens.nets._skorch import copy_history, fitted_copy, make_portable, move
+from skens.nets._split import make_batches
+from skens.nets._step import Step, split_output
+from skens.nets._tensors import Cast, float_type, map_tensors
+
+_PROBE_ROWS = 7
+_SPLIT, _DRAW, _ORDER, _NOISE = range(4)  # what the seeds derived from a member's are for
+
+
+class Run:
+    """A net that is ready to train on some rows, and the state of that training.
+
+    Parameters
+    ----------
+    resume : whether the net is fitted, and goes on from there.
+    partial : whether this is a `partial_fit`.
+    restart : changes a new module's weights, under the member's seed.
+    split_seed : in place of `seed`, for members that must hold out the same rows.
+    """
+
+    def __init__(
+        self,
+        net: NeuralNet,
+        data: Data,
+        *,
+        seed: int,
+        name: str = "The net",
+        plan: Plan | None = None,
+        rows: np.ndarray | None = None,
+        resume: bool = False,
+        partial: bool = False,
+        restart: Callable[[torch.nn.Module], None] | None = None,
+        split_seed: int | None = None,
+    ) -> None:
+        self.net, self.name, self.plan = net, name, plan or Plan()
+        self.ours = hasattr(net, "_adapt_to")  # NetClassifier or NetRegressor
+        self.step = self.epoch = 0
+        self.kept: list[NeuralNet] = []
+        self._kept_this_epoch: list[NeuralNet] = []
+        check_device(net.device)
+        data = net._adapt_to(data, resume=resume, partial=partial) if self.ours else data
+        self.epochs = getattr(net, "max_epochs_", net.max_epochs)
+        check_positive("max_epochs", self.epochs, integer=True, also=[0])
+        check_positive(
+            "batch_size", getattr(net, "batch_size_", net.batch_size), integer=True, also=[-1]
+        )
+
+        with seeded(derive(seed if split_seed is None else split_seed, _SPLIT)):
+            rows = np.arange(len(data)) if rows is None else rows
+            sides = make_batches(net, data, rows, self.plan, draw_generator(seed))
+            self.training, self.validation = sides
+        with seeded(seed, net.device):
+            if not resume:
+                self._initialize(data, restart)
+            self._X, self._y = data.inputs.for_dataset(), data.y
+            self._callbacks = net.callbacks_
+            self.listeners = self._listeners()
+            self.plan.check(net)
+            self.tell("on_train_begin", X=self._X, y=self._y)
+            if not hasattr(net, "head_") or not resume:
+                self._probe(data)
+        self.head = Head(**net.head_)
+        self.noise_seed = derive(seed, _NOISE, len(net.history))
+        with seeded(seed):
+            self._start_batches(np.random.default_rng(derive(seed, _ORDER, len(net.history))))
+        self._start_schedule()
+
+    def _initialize(self, data: Data, restart: Any) -> None:
+        net = self.net
+        if self.ours:
+            net._size_module(data, self.training.sample)
+        net.initialize()
+        make_portable(net)
+        if restart is not None:
+            restart(net.module_)
+        if isinstance(net, NeuralNetClassifier) and not self.ours:
+            net.classes_inferred_ = np.arange(data.n_outputs)
+
+    def _probe(self, data: Data) -> None:
+        net = self.net
+        kinds, output = find_input_kinds(net, self.training.sample(_PROBE_ROWS))
+        head = find_head(output, data)
+        if self.ours:
+            net._choose_criterion(head)
+        net.input_kinds_, net.head_ = kinds, match_criterion(net, head, output)._asdict()
+
+    def _start_batches(self, rng: np.random.Generator) -> None:
+        net = self.net
+        self.cast = Cast(net.input_kinds_, float_type(net.module_), net.device or "cpu")
+        # NetRegressor scales its targets itself, before any digit is lost.
+        wide = self.ours and self.head.task == "regression" and str(net.device) != "mps"
+        y_type = torch.float64 if wide else self.cast.float_type
+        self.training.start(self.head, self.cast, y_type, rng)
+        if self.validation is not None:
+            self.validation.start(self.head, self.cast, y_type, rng)
+        for batches in (self.training, self.validation):
+            if batches is not None and not len(batches):
+                raise ValueError(
+                    f"{self.name} has a set of {len(batches.rows)} rows, and drop_last=True drops "
+                    "them all. Lower batch_size, or set drop_last=False."
+                )
+        self.plan.observe(self.training.all_inputs)
+
+    def _start_schedule(self) -> None:
+        net, batches = self.net, len(self.training)
+        self.optimizers = [p for p in vars(net).values() if isinstance(p, torch.optim.Optimizer)]
+        self._groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        self._rates = [group.get("lr") for group in self._groups]
+        if not net.history or not hasattr(net, "initial_rates_"):
+            net.initial_rates_ = [
+                group.get("initial_lr", group.get("lr")) for group in self._groups
+            ]
+        self.schedule = self.plan.schedule(batches, self.epochs, net.optimizer_.defaults.get("lr"))
+        self._factors = None
+        if self.schedule is not None:
+            self._factors, self._rates = self.schedule.factors, net.initial_rates_
+            self.apply_rates(1.0)
+        elif self.ours and net._anneals():
+            self._factors = cosine(batches * self.epochs)
+
+    def _listeners(self) -> list[tuple[str, Any]]:
+        """The callbacks that have something to do."""
+        net = self.net
+        multilabel = self.training.data.task == "multilabel" and not self.ours
+        return [
+            (name, callback)
+            for name, callback in self._callbacks
+            if not isinstance(callback, self.plan.paused_callbacks)
+            and not (type(callback) is PrintLog and callback.sink is print and not net.verbose)
+            and not (multilabel and name == "valid_acc")  # skorch's default, made for one label
+        ]
+
+    def _with_listeners(self, action: Callable[[], Any]) -> Any:
+        state = vars(self.net)
+        before, state["callbacks_"] = state["callbacks_"], self.listeners
+        try:
+            return action()
+        finally:
+            state["callbacks_"] = before
+
+    def tell(self, event: str, **details: Any) -> None:
+        """Tell the net and its callbacks of an event."""
+        self._with_listeners(lambda: self.net.notify(event, **details))
+
+    @property
+    def finished(self) -> bool:
+        """Whether all epochs, or all steps of the strategy's schedule, have been run."""
+        return self.epoch >= self.epochs if self.schedule is None else not self.steps_left
+
+    @property
+    def steps_left(self) -> int | None:
+        """The steps left in the strategy's schedule, which may end inside an epoch."""
+        return None if self.schedule is None else len(self.schedule.factors) - self.step
+
+    def factor(self) -> float | None:
+        """What the next step multiplies `rates` by, or None if the rates are left to the net."""
+        if self._factors is None:
+            return None
+        return float(self._factors[min(self.step, len(self._factors) - 1)])
+
+    def apply_rates(self, factor: float | None) -> None:
+        """Set the learning rates of the net's own optimizer."""
+        if factor is not None:
+            for group, rate in zip(self._groups, self._rates, strict=True):
+                group["lr"] = rate * factor
+
+    def count_step(self) -> bool:
+        """Note that a step was taken, and say whether the net is now to be kept as a member."""
+        self.step += 1
+        return self.schedule is not None and self.step in self.schedule.keep
+
+    def keep(self) -> None:
+        """Keep a copy of the net as it is, on the CPU."""
+        self.net.optimizer_.zero_grad()
+        self.apply_rates(1.0)
+        listeners, vars(self.net)["callbacks_"] = self.net.callbacks_, self._callbacks
+        self._kept_this_epoch.append(fitted_copy(self.net))
+        vars(self.net)["callbacks_"] = listeners
+        move(self._kept_this_epoch[-1], "cpu")
+        self._kept_this_epoch[-1].module_.eval()
+
+    def _datasets(self) -> dict[str, Any]:
+        valid = None if self.validation is None else self.validation.dataset
+        return {"dataset_train": self.training.dataset, "dataset_valid": valid}
+
+    def begin_epoch(self) -> None:
+        """Start an epoch."""
+        self.epoch += 1
+        self.tell("on_epoch_begin", **self._datasets())
+
+    def end_epoch(self) -> bool:
+        """End an epoch, and say whether training goes on."""
+        records = reversed(self.net.history[-1]["batches"])
+        loss = next((record["train_loss"] for record in records if "train_loss" in record), 0.0)
+        if not math.isfinite(loss):
+            raise ValueError(
+                f"{self.name} diverged: its loss is {loss} in epoch {self.epoch}. Lower "
+                f"lr={self.net.lr}, scale X and y, or add a GradientNormClipping callback."
+            )
+        going = unless_stopped(lambda: self.tell("on_epoch_end", **self._datasets()))
+        for net in self._kept_this_epoch:
+            net.history = copy_history(self.net.history)
+        self.kept += self._kept_this_epoch
+        self._kept_this_epoch = []
+        return going and not self.finished
+
+    def end(self) -> None:
+        """End the training, and leave the net's own learning rates in its optimizer."""
+        self.apply_rates(None if self._factors is None else 1.0)
+        self.tell("on_train_end", X=self._X, y=self._y)
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        self.net.module_.eval()
+
+    def prepared(self, batch: Batch, *, training: bool) -> Batch:
+        """The batch, with gradients for its input if the plan's loss needs them."""
+        if not (training and self.plan.input_gradients):
+            return batch
+        X = map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()), batch.X)
+        return batch._replace(X=X)
+
+    def train(self) -> None:
+        """Train through skorch: its epochs, its steps, and every callback."""
+        with seeded(self.noise_seed, self.net.device):
+            going = not self.finished
+            while going:
+                going = (
+                    unless_stopped(lambda: self._with_listeners(self._epoch)) and self.end_epoch()
+                )
+            self.end()
+
+    def _epoch(self) -> None:
+        self.begin_epoch()
+        self._pass(self.training, self.net.train_step, training=True)
+        if self.validation is not None:
+            self._pass(self.validation, self.net.validation_step, training=False)
+
+    def _pass(self, batches: Batches, step_fn: Callable[..., Any], *, training: bool) -> None:
+        current: list[Batch] = []
+
+        def pairs() -> Iterator[tuple[Any, Any]]:
+            for batch in itertools.islice(batches, self.steps_left if training else None):
+                current[:] = [self.prepared(batch, training=training)]
+                if training:
+                    self.apply_rates(self.factor())
+                yield current[0].X, current[0].y
+                if training and self.count_step():
+                    self.keep()
+
+        def step(pair: tuple[Any, Any], **fit_params: Any) -> dict[str, Any]:
+            if current[0].weights is None and type(self.plan).loss is Plan.loss:
+                return step_fn(pair, **fit_params)
+            return self._planned_step(lambda: step_fn(pair, **fit_params), current[0], training)
+
+        prefix = "train" if training else "valid"
+        self.net.run_single_epoch(pairs(), training=training, prefix=prefix, step_fn=step)
+
+    def _planned_step(self, take_step: Callable[[], Any], batch: Batch, training: bool) -> Any:
+        """Take the net's own step, with the plan's loss standing in for its `get_loss`."""
+        net, steps = self.net, []
+
+        def get_loss(y_pred: Any, y_true: Any, X: Any = None, *_: Any, **__: Any) -> torch.Tensor:
+            seen = batch._replace(y=y_true)
+            if X is not None and X is not batch.X:  # the net's own step has changed the input
+                seen = seen._replace(X=X, rows=None)
+            step = Step(
+                [net],
+                self.head,
+                seen,
+                split_output(y_pred),
+                lambda X: split_output(net.infer(X)),
+                training=training,
+            )
+            steps.append(step)
+            return self.plan.loss(step)
+
+        vars(net)["get_loss"] = get_loss
+        try:
+            result = take_step()
+        finally:
+            del vars(net)["get_loss"]
+        if not steps:
+            raise ValueError(
+                f"The step of {type(net).__name__} does not call self.get_loss, so neither the "
+                "strategy's loss nor sample_weight can reach it. Compute the loss with get_loss."
+            )
+        changed = steps[0].prediction is not steps[0].output
+        return {**result, "y_pred": steps[0].prediction} if changed else result
+
+
+def has_scheduler(net: NeuralNet) -> bool:
+    """Whether one of an initialised net's callbacks sets its learning rate."""
+    return any(isinstance(callback, LRScheduler) for _, callback in net.callbacks_)
+
+
+def draw_generator(seed: int) -> np.random.Generator:
+    """The generator from which the member with this seed draws its rows."""
+    return np.random.default_rng(derive(seed, _DRAW))
+
+
+def unless_stopped(action: Callable[[], Any]) -> bool:
+    """Run `action`, and say whether callbacks let training go on.
+
+    They stop it by raising KeyboardInterrupt, which is why skorch swallows Ctrl-C. Here a real one
+    ends the whole fit.
+    """
+    try:
+        action()
+    except KeyboardInterrupt as interrupt:
+        if not _raised_by_callback(interrupt):
+            raise
+        return False
+    return True
+
+
+def _raised_by_callback(interrupt: KeyboardInterrupt) -> bool:
+    """Whether a `raise` statement under a callback's hook made this, and not a signal."""
+    trace: Any = interrupt.__traceback__
+    in_hook = False
+    while trace.tb_next is not None:
+        trace = trace.tb_next
+        in_hook |= trace.tb_frame.f_code.co_name == "notify"
+    return in_hook and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"

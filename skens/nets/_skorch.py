@@ -1,0 +1,90 @@
+"""What we need to know about, and do to, any skorch net."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from skorch import NeuralNet
+from skorch.callbacks import EpochScoring
+from skorch.history import History
+
+_STOCK_MODULES = {
+    "skorch.net",
+    "skorch.classifier",
+    "skorch.regressor",
+    "skens.nets._base",
+    "skens.nets._estimators",
+}
+
+
+def overridden(net: NeuralNet, names: Iterable[str]) -> str | None:
+    """The first of the named methods that the user has replaced, or None."""
+    for name in names:
+        method = getattr(type(net), name)
+        if not isinstance(method, property) and method.__module__ not in _STOCK_MODULES:
+            return name
+    return None
+
+
+def own_fit(net: NeuralNet) -> str | None:
+    """The method by which a net takes over its whole training, so that only it can run it."""
+    return overridden(net, ("fit", "partial_fit", "fit_loop"))
+
+
+def unfitted_copy(net: NeuralNet) -> NeuralNet:
+    """A clone that is quick to make, and shares the things that are too large to copy."""
+    params = net.get_params(deep=False)
+    holds_data = ("train_split", "dataset")  # a predefined split holds the validation set
+    memo = {id(params[name]): params[name] for name in holds_data if name in params}
+    return type(net)(**copy.deepcopy(params, memo))
+
+
+def from_state(cls: type, state: dict[str, Any]) -> NeuralNet:
+    """The net with these attributes. skorch's own copying fails on classes that are local."""
+    net: NeuralNet = object.__new__(cls)
+    vars(net).update(state)
+    return net
+
+
+def fitted_copy(net: NeuralNet) -> NeuralNet:
+    """An independent copy of a net, also in the middle of its training."""
+    memo: dict[int, Any] = {id(net.history): copy_history(net.history)}
+    memo[id(net.train_split)] = net.train_split
+    for _, callback in net.callbacks_:
+        if isinstance(callback, EpochScoring):  # its cache holds tensors inside a graph
+            memo.update({id(callback.y_preds_): [], id(callback.y_trues_): []})
+    return from_state(type(net), copy.deepcopy(vars(net), memo))
+
+
+def copy_history(history: History) -> History:
+    """A copy that shares the finished batches' records, which nothing changes."""
+    return History({**epoch, "batches": list(epoch["batches"])} for epoch in history)
+
+
+def move(net: NeuralNet, device: Any) -> None:
+    """Move a fitted net, with its optimizer's state, to another device."""
+    if torch.device(net.device or "cpu") == torch.device(device):
+        return
+    net.device = device
+    parts = [part for name, part in vars(net).items() if name.endswith("_")]
+    for part in parts:
+        if isinstance(part, torch.nn.Module):
+            part.to(device)
+    for part in parts:
+        if isinstance(part, torch.optim.Optimizer):
+            part.load_state_dict(part.state_dict())  # which puts the state where the weights are
+
+
+def make_portable(net: NeuralNet) -> None:
+    """Have skorch pickle more of a net in the way that opens on a machine without its device.
+
+    A module instance and a scheduler hold the net's tensors too. The history joins them for speed:
+    this way skips joblib's slow, pure-Python pickler.
+    """
+    prefixes = ["history_", "_history", "module"]
+    if torch.device(net.device or "cpu").type != "cpu":
+        prefixes += ["callbacks", "criterion"]
+    net.cuda_dependent_attributes_ = sorted({*net.cuda_dependent_attributes_, *prefixes})

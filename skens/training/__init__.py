@@ -1,0 +1,4 @@
+"""The two training paths: all members in one stacked pass, or one by one through skorch.
+
+Nothing here is public.
+"""

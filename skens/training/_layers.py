@@ -1,0 +1,132 @@
+"""Layers that hold all members' weights, and take all members' rows as one long batch.
+
+The batch is member after member. The user's own `forward` runs on it unchanged, and every layer
+without weights treats it like any other batch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+class _Stacked(nn.Module):
+    """`tensors` has the layer's parameters and buffers by name, each with a first axis of members."""
+
+    def __init__(self, layer: Any, tensors: Mapping[str, torch.Tensor], n_members: int) -> None:
+        super().__init__()
+        self.n_members = n_members
+        self.tensors = dict(tensors)
+        # A module may read a layer's settings, such as in_features. Its weights it may not.
+        vars(self).update({k: v for k, v in vars(layer).items() if not k.startswith("_")})
+
+
+class _Linear(_Stacked):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight, bias = self.tensors["weight"], self.tensors.get("bias")  # (members, in, out)
+        rows = x.reshape(self.n_members, -1, x.shape[-1])
+        output = torch.bmm(rows, weight) if bias is None else bias[:, None].baddbmm(rows, weight)
+        return output.view(*x.shape[:-1], -1)
+
+
+class _BatchNorm(_Stacked):
+    momentum: float
+    eps: float
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        flat = {name: tensor.view(-1) for name, tensor in self.tensors.items()}
+        if self.training and "num_batches_tracked" in flat:
+            flat["num_batches_tracked"] += 1
+        output = F.batch_norm(
+            _members_to_channels(x, self.n_members),
+            flat.get("running_mean"),
+            flat.get("running_var"),
+            flat.get("weight"),
+            flat.get("bias"),
+            self.training or "running_mean" not in flat,
+            self.momentum,
+            self.eps,
+        )
+        return _channels_to_members(output, self.n_members)
+
+
+def _members_to_channels(x: torch.Tensor, n_members: int) -> torch.Tensor:
+    return x.unflatten(0, (n_members, -1)).transpose(0, 1).flatten(1, 2)
+
+
+def _channels_to_members(x: torch.Tensor, n_members: int) -> torch.Tensor:
+    return x.unflatten(1, (n_members, -1)).transpose(0, 1).flatten(0, 1)
+
+
+class _LayerNorm(_Stacked):
+    normalized_shape: tuple[int, ...]
+    eps: float
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        output = F.layer_norm(x, self.normalized_shape, eps=self.eps)
+        output = output.view(self.n_members, -1, *self.normalized_shape)
+        if "weight" in self.tensors:
+            output = output * self.tensors["weight"][:, None]
+        if "bias" in self.tensors:
+            output = output + self.tensors["bias"][:, None]
+        return output.view(x.shape)
+
+
+class _Embedding(_Stacked):
+    num_embeddings: int
+    padding_idx: int | None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Past the end of one member's table lies the next member's, so torch would not notice.
+        offsets = torch.arange(self.n_members, device=x.device)[:, None] * self.num_embeddings
+        rows = x.reshape(self.n_members, -1)
+        rows = torch.where((rows >= 0) & (rows < self.num_embeddings), rows + offsets, -1)
+        output = F.embedding(rows.view(x.shape), self.tensors["weight"].flatten(0, 1))
+        return _without_padding_gradient(output, x, self.padding_idx)
+
+
+def _without_padding_gradient(output: torch.Tensor, x: torch.Tensor, padding: int | None) -> Any:
+    if padding is None:
+        return output
+    return torch.where((x == padding).unsqueeze(-1), output.detach(), output)
+
+
+class IndexedEmbedding(nn.Embedding):
+    """An embedding for `vmap`, whose own rule gets padding and bounds right for one member only."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Look the rows up."""
+        output = self.weight[torch.where(input >= 0, input, self.num_embeddings)]
+        return _without_padding_gradient(output, input, self.padding_idx)
+
+
+class _Dropout(_Stacked):
+    p: float
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        dropped = round(self.p * 2**16)
+        if not (self.training and x.device.type == "cpu" and 2**6 < dropped < 2**16):
+            return F.dropout(x, self.p, self.training)
+        # On a CPU torch's own masks would take longer than all the rest of a step.
+        if "bits" not in vars(self):
+            self.bits = np.random.SFC64(int(torch.randint(2**62, ())))
+        draws = self.bits.random_raw(math.ceil(x.numel() / 4)).view(np.uint16)[: x.numel()]
+        mask = np.multiply(draws >= dropped, 2**16 / (2**16 - dropped), dtype=np.float32)
+        return x * torch.from_numpy(mask).view(x.shape).to(x.dtype)
+
+
+STACKED: dict[type, type[_Stacked]] = {
+    nn.Linear: _Linear,
+    nn.BatchNorm1d: _BatchNorm,
+    nn.BatchNorm2d: _BatchNorm,
+    nn.BatchNorm3d: _BatchNorm,
+    nn.LayerNorm: _LayerNorm,
+    nn.Embedding: _Embedding,
+    nn.Dropout: _Dropout,
+}

@@ -1,0 +1,233 @@
+"""Try a module in a stack beside a plain loop, to find the fastest form that is right for it."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from skens._checks import first_line
+from skens.nets._seeds import seeded
+from skens.nets._tensors import call, map_tensors, tensors_in
+from skens.training._stack import FoldedStack, MappedStack, Stack, named_tensors
+
+_TOLERANCE = 1e-3  # of the largest value; a wrong form is off by about the values themselves
+_UNSTACKABLE = (nn.RNNBase, nn.EmbeddingBag)
+
+
+class Verdict(NamedTuple):
+    """How a module can be stacked, and what one member needs in a step; or why it can't be."""
+
+    kind: type[Stack] | None = None
+    reason: str | None = None
+    bytes_per_row: int = 0
+
+
+def verify(modules: Sequence[nn.Module], X: Any) -> Verdict:
+    """The verdict on the members' modules, from a few rows `X`. The modules stay as they are."""
+    if reason := _known_obstacle(modules):
+        return Verdict(reason=reason)
+    with seeded(0, next(modules[0].parameters()).device), warnings.catch_warnings():
+        # vmap warns where it has no rule for an operation, and loops over the members.
+        warnings.filterwarnings("error", message=".*performance drop")
+        try:
+            return _try_forms(modules, X)
+        except Exception as error:  # whatever the module does under vmap, skorch can still run it
+            return Verdict(reason=f"torch.func can't stack the module ({first_line(error)})")
+
+
+def _known_obstacle(modules: Sequence[nn.Module]) -> str | None:
+    if not any(weights.requires_grad for weights in modules[0].parameters()):
+        return "the module has no weights to train"
+    for layer in modules[0].modules():
+        name = type(layer).__name__
+        if isinstance(layer, _UNSTACKABLE):
+            return f"the module has an {name} layer, which torch.func can't stack"
+        if isinstance(layer, nn.Embedding) and (
+            layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq
+        ):
+            return "the module has an Embedding with max_norm, sparse or scale_grad_by_freq"
+        if any(hooks for key, hooks in vars(layer).items() if _is_step_hook(key)):
+            return f"the module has hooks on its {name}"
+    if any(getattr(weights, "_backward_hooks", None) for weights in modules[0].parameters()):
+        return "the module has hooks on its weights"
+    first = _design(modules[0])
+    if any(_design(module) != first for module in modules[1:]):
+        return "the members' modules differ in more than their parameters and buffers"
+    return None
+
+
+def _is_step_hook(key: str) -> bool:
+    return key.startswith(("_forward", "_backward")) and key.endswith("_hooks")
+
+
+def _design(module: nn.Module) -> list[Any]:
+    """Everything about a module but the values of its parameters and buffers."""
+    shapes = [
+        (name, t.shape, t.dtype, t.requires_grad) for name, t in named_tensors(module).items()
+    ]
+    settings = [
+        (type(layer), key, _summary(value))
+        for layer in module.modules()
+        for key, value in vars(layer).items()
+        if key not in _MODULE_STATE
+    ]
+    return [*shapes, *settings]
+
+
+_MODULE_STATE = frozenset(vars(nn.Module()))
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().double().numpy()
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, list | tuple):
+        return [_summary(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _summary(item) for key, item in value.items()}
+    return repr(value) if isinstance(value, bool | int | float | str | None) else type(value)
+
+
+def _try_forms(modules: Sequence[nn.Module], X: Any) -> Verdict:
+    # Noise shows mistakes that equal weights, or a layer of zeros, would hide.
+    pair = [copy.deepcopy(modules[0]), copy.deepcopy(modules[-1])]
+    with torch.no_grad():
+        for weights in (w for module in pair for w in module.parameters() if w.is_floating_point()):
+            weights += torch.randn_like(weights) * (0.1 * weights.square().mean().sqrt() + 1e-2)
+    # The second member gets other rows, so that anything computed across a batch differs.
+    rows = len(tensors_in(X)[0])
+    X = map_tensors(lambda x: torch.stack([x, x[torch.arange(rows).flip(0) // 2]]), X)
+
+    mapped = MappedStack(pair)
+    design = _design(mapped.template)
+    mapped.train(True)
+    if not isinstance(output := mapped(X), torch.Tensor):
+        return Verdict(reason="the module returns several outputs")
+    if output.requires_grad:
+        output.sum().backward()
+    try:
+        changed = _design(mapped.template) != design
+    except RuntimeError:  # an attribute holds a tensor that lived only inside vmap
+        changed = True
+    if changed:
+        return Verdict(reason="the module's forward changes attributes that are not buffers")
+
+    expected = {training: _looped(pair, X, training) for training in (True, False)}
+    size = expected[True].saved_bytes // (2 * rows)
+    random = not _close(expected[True], _looped(pair, X, training=True))
+    if random:
+        del expected[True]
+    if FoldedStack.can_hold(modules):
+        try:
+            if _agrees(FoldedStack, pair, X, expected) and (not random or _keeps_apart(pair, X)):
+                return Verdict(FoldedStack, bytes_per_row=size)
+        except (RuntimeError, AttributeError, ValueError, IndexError, TypeError, AssertionError):
+            pass  # forward reads a layer's weights, or counts on the number of rows
+    if _agrees(MappedStack, pair, X, expected):
+        return Verdict(MappedStack, bytes_per_row=size)
+    return Verdict(reason="the module gives other results in a stack than alone")
+
+
+class _Results(NamedTuple):
+    output: torch.Tensor
+    gradients: dict[str, torch.Tensor]
+    buffers: dict[str, torch.Tensor]
+    saved_bytes: int = 0
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    """Switch mode, with dropout layers off so that results can be compared."""
+    module.train(training)
+    for layer in module.modules():
+        if "Dropout" in type(layer).__name__:
+            layer.eval()
+
+
+def _backward(output: torch.Tensor) -> None:
+    mixture = torch.arange(output.numel(), device=output.device).reshape(output.shape).cos()
+    (output * mixture).sum().backward()
+
+
+def _looped(modules: Sequence[nn.Module], X: Any, training: bool) -> _Results:
+    copies, saved = copy.deepcopy(list(modules)), {}
+    weights = {w.untyped_storage().data_ptr() for module in copies for w in module.parameters()}
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        if (address := tensor.untyped_storage().data_ptr()) not in weights:
+            saved[address] = tensor.numel() * tensor.element_size()
+        return tensor.detach()
+
+    outputs = []
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        for index, module in enumerate(copies):
+            _set_mode(module, training)
+            outputs.append(call(module, map_tensors(torch.clone, _member(X, index))))
+    _backward(output := torch.stack(outputs))
+    own = [named_tensors(module) for module in copies]
+    gradients = {
+        name: torch.stack([tensors[name].grad for tensors in own])  # type: ignore[misc]
+        for name, weights in copies[0].named_parameters()
+        if weights.grad is not None
+    }
+    buffers = {name: torch.stack([t[name] for t in own]) for name, _ in copies[0].named_buffers()}
+    return _Results(output, gradients, buffers, sum(saved.values()))
+
+
+def _member(X: Any, index: int) -> Any:
+    return map_tensors(lambda x: x[index], X)
+
+
+def _agrees(
+    kind: type[Stack], modules: Sequence[nn.Module], X: Any, expected: dict[bool, _Results]
+) -> bool:
+    for training, looped in expected.items():
+        stack = kind(modules)
+        _set_mode(stack.template, training)
+        _backward(output := stack(map_tensors(torch.clone, X)))
+        gradients = {
+            name: slot.by_member(slot.tensor.grad)
+            for name, slot in stack.slots.items()
+            if slot.tensor.grad is not None
+        }
+        buffers = {name: stack.slots[name].tensor for name in looped.buffers}
+        if not _close(looped, _Results(output, gradients, buffers)):
+            return False
+    return True
+
+
+def _close(expected: _Results, found: _Results) -> bool:
+    if expected.gradients.keys() != found.gradients.keys():
+        return False
+    # Gradients are judged together: that of a bias before a batch norm is rounding error alone.
+    gradients = [
+        torch.cat([results.gradients[name].flatten() for name in expected.gradients])
+        for results in (expected, found)
+    ]
+    buffers = [(values, found.buffers[name]) for name, values in expected.buffers.items()]
+    return all(
+        one.shape == other.shape and _is_near(one.detach().double(), other.detach().double())
+        for one, other in [(expected.output, found.output), gradients, *buffers]
+    )
+
+
+def _is_near(one: torch.Tensor, other: torch.Tensor) -> bool:
+    largest = float(one.nan_to_num(0, 0, 0).abs().max()) if one.numel() else 0.0
+    return torch.allclose(one, other, rtol=0, atol=_TOLERANCE * largest)
+
+
+def _keeps_apart(modules: Sequence[nn.Module], X: Any) -> bool:
+    """For a module that draws random numbers: whether one member's NaN stays with that member."""
+    stack, X = FoldedStack(modules), map_tensors(torch.clone, X)
+    with torch.no_grad():
+        for tensor in [*tensors_in(X), *(slot.tensor for slot in stack.slots.values())]:
+            if tensor.is_floating_point():
+                tensor[0] = torch.nan
+        stack.train(True)
+        return bool(stack(X)[1].isfinite().all())
