@@ -76,7 +76,7 @@ def _for_head(init: np.ndarray, head: Head) -> torch.Tensor:
     return torch.tensor(init[1:] - init[:1] if head.task == "binary" else init)
 
 
-def _best_constant(data: Data, net: NeuralNet) -> np.ndarray:
+def _best_constant(data: Data, net: NeuralNet, partial: bool) -> np.ndarray:
     weights = np.ones(len(data)) if data.weights is None else data.weights
     if data.task == "regression":
         if not uses_absolute_error(net):
@@ -84,6 +84,8 @@ def _best_constant(data: Data, net: NeuralNet) -> np.ndarray:
         order = np.argsort(data.y, axis=0)
         middle = (np.cumsum(weights[order], axis=0) >= weights.sum() / 2).argmax(axis=0)
         return np.take_along_axis(data.y, order, axis=0)[middle, np.arange(data.n_outputs)]
+    if partial:  # the first rows of a stream may lack whole classes
+        return np.zeros(data.n_outputs)
     least = 0.5 / len(data)  # for a label that no row has
     if data.task == "multilabel":
         shares = np.average(data.y, axis=0, weights=weights).clip(least, 1 - least)
@@ -128,7 +130,7 @@ class Boosting(BaseEnsemble):
                 f"shrinkage_rate={self.shrinkage_rate}, but the members that warm_start keeps were "
                 f"trained with {earlier._rate}. Set it back, or set warm_start=False."
             )
-        self.init_ = _best_constant(data, template) if earlier is None else earlier.init_
+        self.init_ = _best_constant(data, template, crew.partial) if earlier is None else earlier.init_
         self._rate = self.shrinkage_rate
         kept = earlier.estimators_ if earlier else []
         if self.n_iter_no_change is not None:

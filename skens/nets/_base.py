@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from skens._checks import check_option, check_positive, fresh_fit, suggestion
 from skens.nets import _defaults
+from skens.nets._batches import Batches
 from skens.nets._data import Data, read_data
 from skens.nets._head import Head
 from skens.nets._inputs import Inputs, one_axis_error
@@ -30,7 +30,8 @@ from skens.nets._tensors import tensors_in
 
 Self = TypeVar("Self", bound="BaseNet")
 
-_SAMPLE_VALUES = 2**22  # of X, from which the features' scales are judged
+_SAMPLE_VALUES = 2**20  # of X, from which the features' scales are judged
+_PILOT_ROWS = 4000  # from which the targets' noise is judged
 
 
 def _hidden(name: str) -> property:
@@ -78,18 +79,23 @@ class BaseNet(NeuralNet):
         if prefix == "iterator_train" and self.iterator_train is DataLoader:
             sampled = params.get("sampler") is not None or "batch_sampler" in params
             return params if sampled else {"shuffle": True, **params}
-        if prefix == "optimizer" and self.optimizer is torch.optim.Adam:
-            if self.module is MLP and hasattr(self, "weight_decay_"):
-                params.setdefault("weight_decay", self.weight_decay_)
-            if self._sizes_module() and "foreach" not in params and self._has_fused_adam():
-                params.setdefault("fused", True)
+        if prefix == "optimizer":
+            return {**self._optimizer_defaults(params), **params}
         return params
+
+    def _optimizer_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        defaults: dict[str, Any] = {}
+        if self.lr == "auto":
+            defaults["lr"] = _defaults.learning_rate(self.module, self.get_params_for("module"))
+        if self.optimizer is torch.optim.AdamW:
+            defaults["weight_decay"] = getattr(self, "weight_decay_", 0.0)
+            fusable = torch.device(self.device or "cpu").type in ("cpu", "cuda")
+            if self._sizes_module() and fusable and "foreach" not in given:
+                defaults["fused"] = True
+        return defaults
 
     def _sizes_module(self) -> bool:
         return isinstance(self.module, type) and issubclass(self.module, TabularModule)
-
-    def _has_fused_adam(self) -> bool:
-        return torch.device(self.device or "cpu").type in ("cpu", "cuda")
 
     def initialize_module(self: Self) -> Self:
         """Build the module. An instance is copied, so that the user's stays as it is."""
@@ -130,7 +136,7 @@ class BaseNet(NeuralNet):
 
     def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
         """Settle what depends on the data, and return the data as this net weights it."""
-        check_positive("lr", self.lr, also=[0, 0.0])
+        check_positive("lr", self.lr, also=["auto", 0, 0.0])
         check_positive("batch_size", self.batch_size, integer=True, also=["auto", -1])
         check_positive("max_epochs", self.max_epochs, integer=True, also=["auto", 0])
         check_option("lr_schedule", self.lr_schedule, ["auto", "cosine", "constant"])
@@ -142,12 +148,11 @@ class BaseNet(NeuralNet):
         if self.max_epochs == "auto":
             batch_rows = n_rows if self.batch_size_ == -1 else self.batch_size_
             self.max_epochs_ = 1 if partial else _defaults.epochs(n_rows, batch_rows)
-        if not resume and not partial:  # a first partial_fit says nothing of the rows to come
-            self.weight_decay_ = _defaults.weight_decay(n_rows, data.task == "regression")
         self._partial = partial
         return data
 
-    def _size_module(self, data: Data, sample: Callable[[int], Any]) -> None:
+    def _size_module(self, data: Data, batches: Batches) -> None:
+        sample = batches.sample
         self._input_scaling = None
         if not self._sizes_module():
             return
@@ -156,12 +161,20 @@ class BaseNet(NeuralNet):
             raise one_axis_error()
         n_inputs = sum(part[0].numel() for part in tensors_in(sample(1)))
         self.module_sizes_ = {"n_inputs": n_inputs, "n_outputs": data.n_outputs}
-        if not sparse.issparse(X) and len(data) > 1:
-            most_rows = 512 if data.inputs.is_dataset else max(2, _SAMPLE_VALUES // n_inputs)
+        most_rows = 512 if data.inputs.is_dataset else max(2, _SAMPLE_VALUES // n_inputs)
+        if not sparse.issparse(X):
             scaling = data.inputs.remembered(
                 "scaling", lambda: _defaults.input_scaling(sample(most_rows))
             )
             self._input_scaling = scaling and [part.numpy() for part in scaling]
+        # A first partial_fit says nothing of how many rows are to come.
+        unset = self.optimizer is torch.optim.AdamW and not hasattr(self, "optimizer__weight_decay")
+        if self.module is MLP and unset and not self._partial:
+            size = min(most_rows, _PILOT_ROWS)
+            noise = data.inputs.remembered(
+                "noise", lambda: _defaults.noise_share(sample(size), data.y[batches.spread(size)])
+            )
+            self.weight_decay_ = _defaults.weight_decay(len(data), noise)
 
     def _choose_criterion(self, head: Head) -> None:
         if isinstance(self.criterion, str):

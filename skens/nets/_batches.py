@@ -119,7 +119,8 @@ class Batches(ABC):
     def all_inputs(self) -> Iterator[Any]:
         """The inputs of all rows with a weight, in batches, as the module gets them."""
 
-    def _spread(self, size: int) -> np.ndarray:
+    def spread(self, size: int) -> np.ndarray:
+        """The rows that `sample` takes: evenly spread over those with a weight."""
         weights = self.data.weights
         rows = np.arange(len(self.data)) if weights is None else np.flatnonzero(weights)
         return rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(int)]
@@ -172,11 +173,11 @@ class RowBatches(Batches):
     def sample(self, size: int) -> Any:
         """The inputs of a few rows."""
         as_given = Cast(None, torch.float32, "cpu")
-        return self.data.inputs.take(self._spread(size), as_given, keep=False)
+        return self.data.inputs.take(self.spread(size), as_given, keep=False)
 
     def all_inputs(self) -> Iterator[Any]:
         """The inputs of all rows with a weight."""
-        rows, size = self._spread(len(self.data)), self.options["batch_size"]
+        rows, size = self.spread(len(self.data)), self.options["batch_size"]
         for start in range(0, len(rows), size):
             yield self.data.inputs.take(rows[start : start + size], self.cast)
 
@@ -241,11 +242,11 @@ class LoaderBatches(Batches):
 
     def sample(self, size: int) -> Any:
         """The inputs of a few rows, through the net's collate function."""
-        return next(self._inputs(self._spread(size), size))
+        return next(self._inputs(self.spread(size), size))
 
     def all_inputs(self) -> Iterator[Any]:
         """The inputs of all rows with a weight."""
-        rows = self._spread(len(self.data))
+        rows = self.spread(len(self.data))
         return map(self.cast, self._inputs(rows, self.options.get("batch_size", 1)))
 
     def _inputs(self, rows: np.ndarray, size: int) -> Iterator[Any]:

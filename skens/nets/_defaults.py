@@ -7,26 +7,61 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.ensemble import ExtraTreesRegressor
 
+from skens.nets._mlp import MLP
+from skens.nets._soft_tree import SoftTree
 from skens.nets._tensors import tensors_in
 
-TUNE: dict = dict(b=4.0, s=40.0, wd=1.0, least=300, e=0.5)
+_MOST_PILOT_OUTPUTS = 32
 
 
 def batch_size(n_rows: int) -> int:
     """A power of two near four times the root of the rows, from 32 to 1,024."""
-    return int(np.clip(2 ** round(math.log2(TUNE["b"] * math.sqrt(n_rows))), 32, 1024))
+    return int(np.clip(2 ** round(math.log2(4 * math.sqrt(n_rows))), 32, 1024))
 
 
 def epochs(n_rows: int, batch_rows: int) -> int:
     """Enough for a number of steps that grows with the root of the rows, and at least five."""
-    steps = max(TUNE["least"], TUNE["s"] * n_rows ** TUNE["e"])
+    steps = max(300, 30 * math.sqrt(n_rows))
     return max(5, math.ceil(steps / math.ceil(n_rows / batch_rows)))
 
 
-def weight_decay(n_rows: int, regression: bool) -> float:
-    """A fixed prior on the weights, which counts for less as the rows grow."""
-    return TUNE["wd"] / n_rows
+def weight_decay(n_rows: int, noise: float) -> float:
+    """Strong where the targets are noisy and the rows few, and next to none where neither."""
+    return 110 * noise / math.sqrt(max(n_rows, 400))
+
+
+def noise_share(sample: Any, y: np.ndarray) -> float:
+    """The share of the targets' variance that a small forest can't predict from some rows.
+
+    It stands in for a validation set, which would cost rows and a second training.
+    """
+    X = np.hstack([part.reshape(len(y), -1).float().numpy() for part in tensors_in(sample)])
+    if y.ndim == 1:
+        y = (y[:, None] == np.unique(y)[:_MOST_PILOT_OUTPUTS]).astype(np.float64)
+    else:
+        y = y[:, :_MOST_PILOT_OUTPUTS] - y[:, :_MOST_PILOT_OUTPUTS].mean(axis=0)
+        y = y / np.where(y.any(axis=0), y.std(axis=0), 1)
+    if len(y) < 20 or not y.var(axis=0).any() or not np.isfinite(X).all():
+        return 0.5
+    held_out = np.random.default_rng(0).permutation(len(y)) % 4 == 0
+    n_features = min(X.shape[1], max(16, math.isqrt(X.shape[1])))
+    forest = ExtraTreesRegressor(16, max_features=n_features, min_samples_leaf=2, random_state=0)
+    predicted = forest.fit(X[~held_out], y[~held_out].squeeze()).predict(X[held_out])
+    error = np.square(predicted.reshape(-1, y.shape[1]) - y[held_out]).mean(axis=0).sum()
+    return min(1.0, error / y.var(axis=0).sum())
+
+
+def learning_rate(module: Any, params: dict[str, Any]) -> float:
+    """Higher for our own modules, on which it was measured, than for one that we don't know."""
+    if module is SoftTree:
+        return 0.03
+    if module is MLP:
+        widths = np.ravel(params.get("hidden_sizes", 128))
+        widest = widths.max(initial=128) if widths.dtype.kind == "i" else 128
+        return 0.01 * 128 / int(widest)
+    return 0.003
 
 
 def input_scaling(sample: Any) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -20,11 +20,12 @@ module : torch module (class or instance), default=skens.nets.MLP
     `MLP` and `SoftTree` are sized from the data. An instance is copied, with its weights.
 """,
     "training": """
-optimizer : torch optimizer class, default=torch.optim.Adam
-    With the default module, Adam's weight decay is set from the number of rows, unless
-    `optimizer__weight_decay` is given.
-lr : float, default=0.003
-    The learning rate at the start.
+optimizer : torch optimizer class, default=torch.optim.AdamW
+    Unless `optimizer__weight_decay` is given there is no decay, which is plain Adam; except with
+    `MLP`, whose decay is set from the number of rows and the noise in `y`, in `weight_decay_`.
+lr : float or "auto", default="auto"
+    The learning rate at the start. "auto" is 0.01 for `MLP` (less for layers wider than 128), 0.03
+    for `SoftTree` and 0.003 for other modules.
 lr_schedule : {"auto", "cosine", "constant"}, default="auto"
     "cosine" lowers the rate to zero over the training, step by step. "auto" does so in `fit`,
     unless there is an `LRScheduler` callback.
@@ -78,8 +79,8 @@ class NetClassifier(BaseNet, NeuralNetClassifier):
         module: Any = MLP,
         *,
         criterion: Any = "auto",
-        optimizer: Any = torch.optim.Adam,
-        lr: float = 0.003,
+        optimizer: Any = torch.optim.AdamW,
+        lr: float | str = "auto",
         lr_schedule: str = "auto",
         max_epochs: int | str = "auto",
         batch_size: int | str = "auto",
@@ -178,8 +179,8 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
         module: Any = MLP,
         *,
         criterion: Any = torch.nn.MSELoss,
-        optimizer: Any = torch.optim.Adam,
-        lr: float = 0.003,
+        optimizer: Any = torch.optim.AdamW,
+        lr: float | str = "auto",
         lr_schedule: str = "auto",
         max_epochs: int | str = "auto",
         batch_size: int | str = "auto",

@@ -90,7 +90,7 @@ class Run:
     def _initialize(self, data: Data, restart: Any) -> None:
         net = self.net
         if self.ours:
-            net._size_module(data, self.training.sample)
+            net._size_module(data, self.training)
         net.initialize()
         make_portable(net)
         if restart is not None:
@@ -217,7 +217,7 @@ class Run:
         if not math.isfinite(loss):
             raise ValueError(
                 f"{self.name} diverged: its loss is {loss} in epoch {self.epoch}. Lower "
-                f"lr={self.net.lr}, scale X and y, or add a GradientNormClipping callback."
+                f"lr={self._rates[-1]}, scale X and y, or add a GradientNormClipping callback."
             )
         going = unless_stopped(lambda: self.tell("on_epoch_end", **self._datasets()))
         for net in self._kept_this_epoch:

@@ -1,0 +1,135 @@
+"""Data, networks and reporting for the benchmarks."""
+
+import argparse
+import contextlib
+import gzip
+import io
+import os
+import platform
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.metrics import log_loss
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+
+def arguments(description, **extra):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--data",
+        type=Path,
+        required=True,
+        help="a folder with letter/letter.npz and uci/concrete.npz; see doc/performance.md",
+    )
+    for name, options in extra.items():
+        parser.add_argument(f"--{name}", **options)
+    return parser.parse_args()
+
+
+def load_letter(folder):
+    """UCI Letter Recognition (Frey and Slate, 1991), as train and test pairs of the usual split."""
+    with np.load(folder / "letter" / "letter.npz") as stored:
+        X, y = stored["X"].astype(np.float32), np.unique(stored["y"], return_inverse=True)[1]
+    return (X[:16000], y[:16000]), (X[16000:], y[16000:])
+
+
+def load_fashion(folder):
+    """Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), from its four idx files, scaled to [0, 1]."""
+
+    def read(name, header):
+        return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
+
+    return [
+        (
+            read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28) / np.float32(255),
+            read(f"{part}-labels-idx1-ubyte.gz", 8).astype(np.int64),
+        )
+        for part in ("train", "t10k")
+    ]
+
+
+class SmallNet(nn.Module):
+    """16 -> 64 -> 64 -> 26, written as a user would."""
+
+    def __init__(self, regularized=False):
+        super().__init__()
+        self.first, self.second, self.out = nn.Linear(16, 64), nn.Linear(64, 64), nn.Linear(64, 26)
+        self.norm = nn.BatchNorm1d(64) if regularized else nn.Identity()
+        self.dropout = nn.Dropout(0.1) if regularized else nn.Identity()
+
+    def forward(self, x):
+        x = torch.relu(self.norm(self.first(x)))
+        return self.out(self.dropout(torch.relu(self.second(x))))
+
+
+class LeNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5)
+        self.fc1, self.fc2, self.fc3 = nn.Linear(256, 120), nn.Linear(120, 84), nn.Linear(84, 10)
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(torch.relu(self.conv1(x)), 2)
+        x = nn.functional.max_pool2d(torch.relu(self.conv2(x)), 2)
+        return self.fc3(torch.relu(self.fc2(torch.relu(self.fc1(x.flatten(1))))))
+
+
+class WholeBatches(Dataset):
+    """A dataset that indexes a whole batch at once, which spares a peer its loop over rows."""
+
+    def __init__(self, X, y=None):
+        self.X = torch.as_tensor(X)
+        self.y = torch.zeros(len(X)) if y is None else torch.as_tensor(y)
+
+    def __len__(self):
+        return len(self.X)
+
+    def __getitem__(self, row):
+        return self.X[row], self.y[row]
+
+    def __getitems__(self, rows):
+        rows = torch.as_tensor(np.array(rows))
+        return self.X[rows], self.y[rows]
+
+
+def as_it_is(batch):
+    return batch
+
+
+def fast_loader(X, y, batch_size):
+    return DataLoader(WholeBatches(X, y), batch_size, shuffle=True, collate_fn=as_it_is)
+
+
+def timed(action):
+    """The result of `action` and its seconds. Whatever it prints is dropped."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        start = time.perf_counter()
+        result = action()
+        return result, time.perf_counter() - start
+
+
+def quality(proba, y):
+    proba = np.asarray(proba, dtype=np.float64)
+    proba = proba / proba.sum(axis=1, keepdims=True)
+    return np.mean(proba.argmax(axis=1) == y), log_loss(y, proba, labels=range(proba.shape[1]))
+
+
+def row(*cells):
+    """Print a row of a Markdown table."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells):
+    print()
+    row(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def describe_machine(*peers):
+    names = ("torch", "scikit-learn", "skorch", *peers)
+    print(f"{os.cpu_count()} cores, {platform.machine()}, {torch.get_num_threads()} torch threads")
+    print(", ".join(f"{name} {version(name)}" for name in names))

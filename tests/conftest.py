@@ -1,0 +1,19 @@
+import numpy as np
+import pytest
+from sklearn.datasets import make_classification
+
+
+@pytest.fixture
+def blobs():
+    """120 rows of 6 features in float64, with 3 classes that a small net can learn."""
+    X, y = make_classification(
+        120, 6, n_informative=4, n_classes=3, n_clusters_per_class=1, class_sep=2, random_state=0
+    )
+    return (X - X.mean(0)) / X.std(0), y
+
+
+@pytest.fixture
+def plane(blobs):
+    """The same rows, with a smooth target."""
+    X, _ = blobs
+    return X, X[:, 0] - 0.5 * X[:, 1] + np.sin(X[:, 2])
