@@ -57,7 +57,9 @@ def with_torchensemble(strategy, module, train, epochs, seed):
     cls = getattr(torchensemble, f"{strategy}Classifier")
     ensemble = cls(estimator=module, n_estimators=MEMBERS, cuda=False)
     ensemble.set_optimizer("Adam", lr=LR, fused=True)
-    ensemble.fit(fast_loader(*train, BATCH), epochs=epochs, save_model=False, **STRATEGIES[strategy][1])
+    ensemble.fit(
+        fast_loader(*train, BATCH), epochs=epochs, save_model=False, **STRATEGIES[strategy][1]
+    )
     return ensemble
 
 
@@ -80,26 +82,43 @@ def cells(fit, test, seeds, attack):
     for seed in range(seeds):
         model, seconds = timed(lambda seed=seed: fit(seed))
         ours = hasattr(model, "predict_proba")
-        results.append((*quality((model.predict_proba if ours else model.predict)(test[0]), test[1]), seconds))
+        results.append(
+            (*quality((model.predict_proba if ours else model.predict)(test[0]), test[1]), seconds)
+        )
         if attack:
             modules = [member.module_ if ours else member for member in model.estimators_]
             attacked.append(accuracy_under_fgsm(modules, *test))
     mean, spread = np.mean(results, axis=0), np.std(results, axis=0, ddof=1)
     found = [f"{mean[i]:.3f} ± {spread[i]:.3f}" for i in range(2)]
-    return [*found, f"{mean[2]:.1f}"], attack and f"{np.mean(attacked):.3f} ± {np.std(attacked, ddof=1):.3f}"
+    return [
+        *found,
+        f"{mean[2]:.1f}",
+    ], attack and f"{np.mean(attacked):.3f} ± {np.std(attacked, ddof=1):.3f}"
 
 
 def compare(title, module, train, test, epochs, options):
     for fit in (with_skens, with_torchensemble):  # imports are not timed
         timed(lambda fit=fit: fit("Voting", module, [part[:256] for part in train], 1, 0))
-    header(title, "Accuracy", "Log loss", "Seconds", "torchensemble: accuracy", "Log loss", "Seconds")
-    single, _ = cells(lambda seed: with_skens("Voting", module, train, epochs, seed, 1), test, options.seeds, False)
+    header(
+        title, "Accuracy", "Log loss", "Seconds", "torchensemble: accuracy", "Log loss", "Seconds"
+    )
+    single, _ = cells(
+        lambda seed: with_skens("Voting", module, train, epochs, seed, 1),
+        test,
+        options.seeds,
+        False,
+    )
     row("one network", *single, "", "", "")
     under_attack = {}
     for name in options.strategies:
         attack, found = name in ("Voting", "AdversarialTraining"), []
         for fit in (with_skens, with_torchensemble)[: 1 + (STRATEGIES[name][1] is not None)]:
-            own, attacked = cells(lambda seed, fit=fit, name=name: fit(name, module, train, epochs, seed), test, options.seeds, attack)
+            own, attacked = cells(
+                lambda seed, fit=fit, name=name: fit(name, module, train, epochs, seed),
+                test,
+                options.seeds,
+                attack,
+            )
             found += own
             if attack:
                 under_attack.setdefault(name, []).append(attacked)

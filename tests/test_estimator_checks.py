@@ -7,6 +7,7 @@ from sklearn.utils import estimator_checks
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import skens
+from skens.combine._base import BaseCombiner
 from tests.helpers import ENSEMBLES, ESTIMATORS
 
 # The checks feed the combiners raw features, and split classes of two rows into five folds.
@@ -18,8 +19,9 @@ pytestmark = pytest.mark.filterwarnings(
 def quick(cls, **options):
     """An instance that trains for a fraction of a second."""
     Net = skens.NetClassifier if is_classifier(cls()) else skens.NetRegressor
-    net = Net(max_epochs=8, lr=0.02, batch_size=64, module__hidden_sizes=(32,))
+    net = Net(max_epochs=8, lr=0.02, batch_size=64)
     if cls in ENSEMBLES:
+        net.set_params(module__hidden_sizes=(32,), optimizer__weight_decay=0)
         return cls(**{"estimator": net, "n_estimators": 2, **options})
     return net if cls is Net else cls()
 
@@ -34,7 +36,7 @@ INSTANCES = [
 
 
 def expected_failures(estimator):
-    if not hasattr(estimator, "partial_fit"):
+    if isinstance(estimator, BaseCombiner):
         return {}
     weights = "a weight of 2 and a repeated row make different batches"
     failures = {

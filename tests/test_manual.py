@@ -9,7 +9,9 @@ ROOT = Path(__file__).parents[1]
 BLOCKS = {
     f"{page.name}-{index}": code
     for page in [ROOT / "README.md", *sorted((ROOT / "doc").glob("*.md"))]
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    for index, code in enumerate(
+        re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    )
 }
 
 

@@ -104,8 +104,8 @@ class _Bagging(Standalone):
             raise ValueError("Every member drew every row, so oob_score has none. Give more rows.")
         if scored.mean() < 0.95:
             warnings.warn(
-                f"{np.sum(~scored)} of {len(scored)} rows were drawn by every member, so oob_score_ "
-                "leaves them out. Raise n_estimators.",
+                f"{np.sum(~scored)} of {len(scored)} rows were drawn by every member, so "
+                "oob_score_ leaves them out. Raise n_estimators.",
                 stacklevel=6,
             )
         values = np.full((len(data), self._n_outputs), np.nan)

@@ -12,7 +12,6 @@ import numpy as np
 from sklearn.base import TransformerMixin, is_classifier
 from sklearn.utils import Bunch, get_tags
 from sklearn.utils.validation import check_is_fitted
-from skorch import NeuralNet
 
 from skens._checks import check_device, check_option, check_positive, fresh_fit, is_number
 from skens._features import check_input_features
@@ -135,7 +134,7 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
         templates = read_templates(self)
         if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise ValueError(
-                f"classes={classes!r} differs from the first call's, {self.classes_!r}. Leave it out."
+                f"classes={classes!r} differs from the first, {self.classes_!r}. Leave it out."
             )
         if [template.name for template in templates[: len(self._names)]] != self._names:
             raise ValueError(
@@ -158,8 +157,8 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
         check_device(self.device)
         if self.n_jobs is not None and not (is_number(self.n_jobs, integer=True) and self.n_jobs):
             raise ValueError(
-                f"n_jobs={self.n_jobs!r} is not valid. Set it to a number of workers, to -1 for one "
-                "per core, or to None."
+                f"n_jobs={self.n_jobs!r} is not valid. Set it to a number of workers, to -1 for "
+                "one per core, or to None."
             )
 
     def _read(self, arguments: tuple[Any, ...], classes: Any, templates: list[Template]) -> Data:
@@ -249,10 +248,10 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        given = list(self._listed().values()) or [self.estimator]
-        others = [e for e in given if hasattr(e, "fit") and not isinstance(e, NeuralNet | type)]
+        others = self._other_estimators()
         inputs = [get_tags(estimator).input_tags for estimator in others]
+        no_nets = len(others) == max(1, len(self._listed()))
         tags.input_tags.sparse = all(each.sparse for each in inputs)
-        tags.input_tags.allow_nan = others == given and all(each.allow_nan for each in inputs)
+        tags.input_tags.allow_nan = no_nets and all(each.allow_nan for each in inputs)
         tags.input_tags.three_d_array = not others
         return tags

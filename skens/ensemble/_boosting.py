@@ -112,12 +112,12 @@ class Boosting(BaseEnsemble):
         super()._check_params()
         if not (is_number(self.shrinkage_rate) and 0 < self.shrinkage_rate <= 1):
             raise ValueError(
-                f"shrinkage_rate={self.shrinkage_rate!r} is not valid. Set it to a number in (0, 1]."
+                f"shrinkage_rate={self.shrinkage_rate!r} is not valid. Give a number in (0, 1]."
             )
         if not (is_number(self.validation_fraction) and 0 < self.validation_fraction < 1):
             raise ValueError(
-                f"validation_fraction={self.validation_fraction!r} is not valid. Set it to a number "
-                "between 0 and 1."
+                f"validation_fraction={self.validation_fraction!r} is not valid. Set it to a "
+                "number between 0 and 1."
             )
         check_positive("n_iter_no_change", self.n_iter_no_change, integer=True, also=[None])
         check_positive("tol", self.tol, also=[0, 0.0])
@@ -130,7 +130,9 @@ class Boosting(BaseEnsemble):
                 f"shrinkage_rate={self.shrinkage_rate}, but the members that warm_start keeps were "
                 f"trained with {earlier._rate}. Set it back, or set warm_start=False."
             )
-        self.init_ = _best_constant(data, template, crew.partial) if earlier is None else earlier.init_
+        self.init_ = (
+            _best_constant(data, template, crew.partial) if earlier is None else earlier.init_
+        )
         self._rate = self.shrinkage_rate
         kept = earlier.estimators_ if earlier else []
         if self.n_iter_no_change is not None:

@@ -41,7 +41,7 @@ class Combining(Standalone):
             )
         if not isinstance(step, BaseCombiner) or type(step).fit is not BaseCombiner.fit:
             if why_foreign(step):
-                check_foreign(name, step, crew.data, partial=False)
+                check_foreign(name, step, crew.data)
             return step, True
         try:
             step._fit_known(dict(zip(self._names, self._labels, strict=True)), self.classes_)

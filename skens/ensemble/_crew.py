@@ -76,7 +76,7 @@ class Crew:
         name = template.name if fold is None else f"{template.name} of fold {fold}"
         self.check_plan(estimator, plan)
         if why_foreign(estimator):
-            check_foreign(name, estimator, self.data, partial=self.partial)
+            check_foreign(name, estimator, self.data)
         (seed,) = draw_seeds(self._random_state(index, fold), 1)
         return Job(name, estimator, id(template.estimator), seed, plan, rows, partial=self.partial)
 
@@ -125,8 +125,8 @@ def _separate_checkpoints(net: NeuralNet, member: str) -> None:
                 and (not isinstance(target, str) or os.path.isabs(target))
             ):
                 raise ValueError(
-                    f"{cls.__name__} has {name}={target!r}, which all members would overwrite. Give "
-                    "a file name and a dirname; each member gets a folder in it."
+                    f"{cls.__name__} has {name}={target!r}, which all members would overwrite. "
+                    "Give a file name and a dirname; each member gets a folder in it."
                 )
         key = f"callbacks__{item[0] if callback is not item else cls.__name__}__dirname"
         folder = os.path.join(vars(net).get(key, getattr(callback, "dirname", "")), member)

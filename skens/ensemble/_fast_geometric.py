@@ -77,7 +77,9 @@ class _FastGeometric(OneNet):
 
     def _start(self, crew: Crew, teams: list[Team], plan: Plan) -> list[Job]:
         net = crew.templates[0].estimator
-        self._cycles(1).rates(net.get_params_for("optimizer").get("lr", net.lr))  # refused before any training
+        self._cycles(1).rates(
+            net.get_params_for("optimizer").get("lr", net.lr)
+        )  # refused before any training
         crew.check_plan(net, plan)
         first = crew.train(super()._start(crew, teams, Plan()))
         pairs = zip(first, teams, strict=True)

@@ -14,7 +14,7 @@ from skens.nets._step import Step
 
 
 class Finished:
-    """Members that no longer change. They are run in evaluation mode, and once per row if they can."""
+    """Members that no longer change. They run in evaluation mode, once per row if they can."""
 
     def __init__(self, nets: Sequence[NeuralNet], inputs: Inputs) -> None:
         self.nets, self._inputs = list(nets), inputs

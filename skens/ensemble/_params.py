@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sklearn.base import BaseEstimator
+from skorch import NeuralNet
 
 from skens.ensemble._hashing import with_tensors_by_value
 from skens.ensemble._templates import is_member_list
@@ -18,6 +19,11 @@ class MemberParams(BaseEstimator):
     def _listed(self) -> dict[str, Any]:
         return dict(self.estimator) if is_member_list(self.estimator) else {}
 
+    def _other_estimators(self) -> list[Any]:
+        """The given estimators that are neither nets nor modules."""
+        given = list(self._listed().values()) or [self.estimator]
+        return [e for e in given if hasattr(e, "fit") and not isinstance(e, NeuralNet | type)]
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters. Those of a listed member are named ``name__param``."""
         params = super().get_params(deep=deep)
@@ -28,7 +34,7 @@ class MemberParams(BaseEstimator):
         return params
 
     def set_params(self, **params: Any) -> Any:
-        """Set parameters. A listed member's name replaces it, and ``name__param`` reaches into it."""
+        """Set parameters. A listed member's name replaces it; ``name__param`` reaches into it."""
         if "estimator" in params:
             self.estimator = params.pop("estimator")
         own = self.get_params(deep=False)
@@ -42,8 +48,8 @@ class MemberParams(BaseEstimator):
             name, nested, _ = key.partition("__")
             if nested and name in holders and not hasattr(holders[name], "set_params"):
                 raise ValueError(
-                    f"{key} can't be set, since {name}={holders[name]!r:.60} has no parameters. Set "
-                    f"{name} to an estimator first; a module becomes one as NetClassifier(module)."
+                    f"{key} can't be set, since {name}={holders[name]!r:.60} has no parameters. "
+                    f"Set {name} to an estimator first, such as NetClassifier(module)."
                 )
         return super().set_params(**params)
 
@@ -55,5 +61,5 @@ class MemberParams(BaseEstimator):
 
     def __copy__(self) -> Any:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(self.__dict__)
         return twin

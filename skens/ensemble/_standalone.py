@@ -108,7 +108,9 @@ class Standalone(BaseEnsemble):
 
     def _keep(self, teams: list[Team]) -> None:
         """Set `estimators_`, member after member. A frozen one stands once for all folds."""
-        self.estimators_, self._samples, self._nets_of = [], [], []
+        self.estimators_: list[Any] = []
+        self._samples: list[Any] = []
+        self._nets_of: list[list[int]] = []
         for index, first in enumerate(teams[0].members):
             own = teams[:1] if isinstance(first, FrozenEstimator) else teams
             self._nets_of.append(
@@ -172,11 +174,10 @@ class Standalone(BaseEnsemble):
         return values
 
     def _member_outputs(self, inputs: Inputs) -> list[np.ndarray]:
-        return [
-            sum(self._output(self.estimators_[index], inputs) for index in own)
-            / np.float64(len(own))
-            for own in self._nets_of
-        ]
+        outputs = (
+            [self._output(self.estimators_[i], inputs) for i in own] for own in self._nets_of
+        )
+        return [own[0] if len(own) == 1 else np.mean(own, axis=0) for own in outputs]
 
     def _member_labels(self) -> list[np.ndarray]:
         return self._labels
@@ -199,8 +200,8 @@ class Standalone(BaseEnsemble):
         for name, labels in zip(self._names, self._labels, strict=True):
             if foreign := _labels.missing(list(labels), list(self.classes_)):
                 raise ValueError(
-                    f"Member {name!r} predicts {preview(foreign)}, which are not among classes_, so "
-                    "the members don't fit in one array. Use transform."
+                    f"Member {name!r} predicts {preview(foreign)}, which are not among classes_, "
+                    "so the members don't fit in one array. Use transform."
                 )
         aligned = zip(outputs, self._labels, strict=True)
         return np.stack([_spread(values, own, self.classes_) for values, own in aligned], axis=1)

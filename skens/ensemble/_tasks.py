@@ -7,10 +7,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import get_tags
+from sklearn.utils.metaestimators import available_if
 
 from skens.ensemble._base import BaseEnsemble
 
 Self = TypeVar("Self", bound=BaseEnsemble)
+
+
+def _members_train_further(ensemble: BaseEnsemble) -> bool:
+    for member in ensemble._other_estimators():
+        if not (isinstance(member, FrozenEstimator) or hasattr(member, "partial_fit")):
+            raise AttributeError(f"A member, {type(member).__name__}, has no partial_fit.")
+    return True
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -19,6 +29,7 @@ class Classifier(ClassifierMixin, BaseEnsemble):
 
     class_weight: Any = None
 
+    @available_if(_members_train_further)
     def partial_fit(
         self: Self,
         X: Any,
@@ -48,13 +59,16 @@ class Classifier(ClassifierMixin, BaseEnsemble):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = getattr(self, "combiner", None) is None
+        members = [get_tags(member).classifier_tags for member in self._other_estimators()]
+        able = all(own is not None and own.multi_label for own in members)
+        tags.classifier_tags.multi_label = able and getattr(self, "combiner", None) is None
         return tags
 
 
 class Regressor(RegressorMixin, BaseEnsemble):
     """An ensemble that predicts numbers."""
 
+    @available_if(_members_train_further)
     def partial_fit(
         self: Self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
     ) -> Self:
@@ -73,5 +87,6 @@ class Regressor(RegressorMixin, BaseEnsemble):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
+        members = [get_tags(member).target_tags for member in self._other_estimators()]
+        tags.target_tags.multi_output = all(own.multi_output for own in members)
         return tags

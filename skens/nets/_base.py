@@ -46,6 +46,7 @@ def _hidden(name: str) -> property:
 class BaseNet(NeuralNet):
     """The part that both nets share. `Run` calls the private methods while it sets a net up."""
 
+    _input_scaling: Any = None
     history_ = _hidden("_history")
     initialized_ = _hidden("_initialized")
     virtual_params_ = _hidden("_virtual_params")
@@ -68,7 +69,7 @@ class BaseNet(NeuralNet):
             live = ("module", "criterion", "callbacks", "compile", "optimizer__", "lr")
             changed = {n: v for n, v in params.items() if n.startswith(live) and n != "lr_schedule"}
             super().set_params(**changed)
-        vars(self).update(params)
+        self.__dict__.update(params)
         return self
 
     def get_params_for(self, prefix: str) -> dict[str, Any]:
@@ -107,7 +108,7 @@ class BaseNet(NeuralNet):
             )
         module = self.initialized_instance(self.module, params)
         self.module_ = copy.deepcopy(module) if module is self.module else module
-        if self._sizes_module() and getattr(self, "_input_scaling", None) is not None:
+        if self._sizes_module() and self._input_scaling is not None:
             self.module_.input_shift.copy_(torch.tensor(self._input_scaling[0]))
             self.module_.input_scale.copy_(torch.tensor(self._input_scaling[1]))
         return self
@@ -243,8 +244,8 @@ class BaseNet(NeuralNet):
             inputs.check_features(self, reset=False)
         if not hasattr(self, "head_"):
             raise ValueError(
-                f"This {type(self).__name__} was initialised but never saw data, so it doesn't know "
-                "its labels. Call fit with max_epochs=0 before you load parameters into it."
+                f"This {type(self).__name__} was initialised but never saw data, so it doesn't "
+                "know its labels. Call fit with max_epochs=0 before you load parameters into it."
             )
         return predict(self, inputs)
 
@@ -255,11 +256,11 @@ class BaseNet(NeuralNet):
             if not hasattr(callback, "target_extractor"):
                 getattr(callback, method_name)(self, **details)
                 continue
-            vars(self)["_scoring"] = True  # it holds the batches' class numbers, not labels
+            self._scoring = True  # it holds the batches' class numbers, not labels
             try:
                 getattr(callback, method_name)(self, **details)
             finally:
-                del vars(self)["_scoring"]
+                del self.__dict__["_scoring"]
 
     def get_metadata_routing(self) -> Any:
         """The metadata that the net asks for. It passes `groups` to its split itself."""

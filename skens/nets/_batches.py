@@ -76,6 +76,11 @@ class Pairs(Dataset):
         return x, 0 if self.targets is None else self.targets[row]
 
 
+def subset(dataset: Dataset, rows: Any) -> Subset:
+    """Some rows of a dataset. They stay an array, which is far smaller than a list."""
+    return Subset(dataset, rows)
+
+
 def as_dataset(net: NeuralNet, data: Data) -> Dataset:
     """All of `data`, as the dataset that the net's split, loader and callbacks are given."""
     inputs = data.inputs
@@ -93,7 +98,7 @@ class Batches(ABC):
         self, net: NeuralNet, data: Data, dataset: Dataset, rows: np.ndarray, *, training: bool
     ) -> None:
         self.net, self.data, self.rows, self.training = net, data, rows, training
-        self.whole, self.dataset = dataset, Subset(dataset, rows)  # type: ignore[arg-type]
+        self.whole, self.dataset = dataset, subset(dataset, rows)
         self.loader, self.options = loader_options(net, training=training)
         if self.options.get("batch_size") == -1:
             self.options["batch_size"] = len(rows)
@@ -247,7 +252,7 @@ class LoaderBatches(Batches):
     def all_inputs(self) -> Iterator[Any]:
         """The inputs of all rows with a weight."""
         rows = self.spread(len(self.data))
-        return map(self.cast, self._inputs(rows, self.options.get("batch_size", 1)))
+        return (self.cast(X) for X in self._inputs(rows, self.options.get("batch_size", 1)))
 
     def _inputs(self, rows: np.ndarray, size: int) -> Iterator[Any]:
         if self.loader is DataLoader and not overridden(self.net, ["get_iterator"]):

@@ -42,7 +42,7 @@ def noise_share(sample: Any, y: np.ndarray) -> float:
         y = (y[:, None] == np.unique(y)[:_MOST_PILOT_OUTPUTS]).astype(np.float64)
     else:
         y = y[:, :_MOST_PILOT_OUTPUTS] - y[:, :_MOST_PILOT_OUTPUTS].mean(axis=0)
-        y = y / np.where(y.any(axis=0), y.std(axis=0), 1)
+        y = (y / np.where(y.any(axis=0), y.std(axis=0), 1)).round(3)
     if len(y) < 20 or not y.var(axis=0).any() or not np.isfinite(X).all():
         return 0.5
     held_out = np.random.default_rng(0).permutation(len(y)) % 4 == 0
@@ -50,7 +50,8 @@ def noise_share(sample: Any, y: np.ndarray) -> float:
     forest = ExtraTreesRegressor(16, max_features=n_features, min_samples_leaf=2, random_state=0)
     predicted = forest.fit(X[~held_out], y[~held_out].squeeze()).predict(X[held_out])
     error = np.square(predicted.reshape(-1, y.shape[1]) - y[held_out]).mean(axis=0).sum()
-    return min(1.0, error / y.var(axis=0).sum())
+    # In steps of √2, since it is no more exact than that, and should not turn on a rounding error.
+    return 2 ** (round(2 * math.log2(np.clip(error / y.var(axis=0).sum(), 1e-4, 1))) / 2)
 
 
 def learning_rate(module: Any, params: dict[str, Any]) -> float:

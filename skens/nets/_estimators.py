@@ -110,11 +110,11 @@ class NetClassifier(BaseNet, NeuralNetClassifier):
     @property
     def classes_(self) -> np.ndarray:
         """The labels, sorted. For multi-label `y`, the numbers of its columns."""
-        classes = self.classes_inferred_
+        classes: np.ndarray = self.classes_inferred_
         return np.arange(len(classes)) if hasattr(self, "_scoring") else classes
 
     def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
-        self.classes_inferred_ = data.classes
+        self.classes_inferred_: Any = data.classes
         self._label_type = data.labels.dtype if data.task == "multilabel" else None
         data = super()._adapt_to(data, resume=resume, partial=partial)
         return data.weighted_by_class(self.class_weight)
@@ -244,7 +244,7 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
 
     @property
     def predict_proba(self) -> Any:
-        """Absent: skorch gives every net this method, and scikit-learn would take it at its word."""
+        """Absent: skorch gives every net this method, and scikit-learn would believe it."""
         raise AttributeError("NetRegressor has no predict_proba. Use predict.")
 
     def predict(self, X: Any) -> np.ndarray:

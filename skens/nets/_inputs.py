@@ -43,8 +43,8 @@ class Inputs:
         lengths = {part.shape[0] if sparse.issparse(part) else len(part) for part in parts}
         if len(lengths) != 1:
             raise ValueError(
-                f"The values of the dict X have the lengths {sorted(lengths)}. Give it at least one "
-                "array, and each array one row per sample."
+                f"The values of the dict X have the lengths {sorted(lengths)}. Give it at least "
+                "one array, and each array one row per sample."
             )
         self._length = lengths.pop()
         if not self._length:
@@ -76,7 +76,7 @@ class Inputs:
 
     def check_features(self, estimator: Any, *, reset: bool) -> None:
         """Record the number and names of the features on `estimator`, or check them against it."""
-        shape = () if self.is_dataset else getattr(self.source, "shape", ())
+        shape: Any = () if self.is_dataset else getattr(self.source, "shape", ())
         if len(shape) == 1 and not reset and hasattr(estimator, "n_features_in_"):
             raise one_axis_error()
         if len(shape) > 1:

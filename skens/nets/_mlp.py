@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -71,7 +72,7 @@ class MLP(TabularModule):
         dropout: float = 0.0,
     ) -> None:
         super().__init__(n_inputs, n_outputs)
-        widths = [hidden_sizes] if is_number(hidden_sizes) else hidden_sizes
+        widths: Any = [hidden_sizes] if is_number(hidden_sizes) else hidden_sizes
         if isinstance(widths, str) or not all(is_number(w, integer=True) and w > 0 for w in widths):
             raise ValueError(
                 f"hidden_sizes={hidden_sizes!r} is not valid. Give a positive integer for each "
@@ -83,7 +84,7 @@ class MLP(TabularModule):
             raise ValueError(
                 f"activation={activation!r} is not valid. Give a class, such as torch.nn.ReLU."
             )
-        sizes: list = [n_inputs, *widths]
+        sizes = [n_inputs, *widths]
         layers: list[nn.Module] = []
         for n_in, n_out in itertools.pairwise(sizes):
             layers += [nn.Linear(n_in, n_out), activation(), *[nn.Dropout(dropout)] * (dropout > 0)]

@@ -29,7 +29,7 @@ class Plan:
 
     @property
     def suits_any_estimator(self) -> bool:
-        """Whether the plan chooses nothing but rows, so that an estimator's own `fit` can run it."""
+        """Whether the plan chooses only rows, so that an estimator's own `fit` can run it."""
         plain = type(self).loss is Plan.loss and type(self).schedule is Plan.schedule
         return plain and not self.resample_batches
 

@@ -127,7 +127,7 @@ class Run:
         net, batches = self.net, len(self.training)
         self.optimizers = [p for p in vars(net).values() if isinstance(p, torch.optim.Optimizer)]
         self._groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        self._rates = [group.get("lr") for group in self._groups]
+        self._rates: list[Any] = [group.get("lr") for group in self._groups]
         if not net.history or not hasattr(net, "initial_rates_"):
             net.initial_rates_ = [
                 group.get("initial_lr", group.get("lr")) for group in self._groups

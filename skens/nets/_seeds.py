@@ -18,8 +18,8 @@ def draw_seeds(random_state: Any, count: int) -> list[int]:
         generator = check_random_state(random_state)
     except ValueError as error:
         raise ValueError(
-            f"random_state={random_state!r} is not valid. Set it to an integer from 0 to 2**32 - 1, "
-            "a numpy.random.RandomState or None."
+            f"random_state={random_state!r} is not valid. Set it to an integer from 0 to 2**32 - "
+            "1, a numpy.random.RandomState or None."
         ) from error
     return generator.randint(np.iinfo(np.int32).max, size=count).tolist()
 

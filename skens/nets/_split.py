@@ -20,6 +20,7 @@ from skens.nets._batches import (
     as_dataset,
     loader_options,
     needs_loader,
+    subset,
 )
 from skens.nets._data import Data, read_data
 from skens.nets._plan import Plan
@@ -104,14 +105,14 @@ def _sampled_rows(net: NeuralNet, data: Data, rows: np.ndarray, kept: np.ndarray
         return np.arange(len(data))
     if len(rows) < len(data):
         raise ValueError(
-            "The net has both a sampler and a train_split, so the sampler's indices have no meaning "
-            "in a fold. Set train_split=None, or use sample_weight in place of the sampler."
+            "The net has both a sampler and a train_split, so the sampler's indices have no "
+            "meaning in a fold. Set train_split=None, or use sample_weight in place of the sampler."
         )
     return kept
 
 
-def _split(net: NeuralNet, data: Data, whole: Dataset, rows: np.ndarray) -> tuple[Any, Any]:
-    given, split = Subset(whole, rows), net.train_split
+def _split(net: NeuralNet, data: Data, whole: Dataset, rows: np.ndarray) -> tuple[Any, ...]:
+    given, split = subset(whole, rows), net.train_split
     y = data.y[rows]
     groups = None if data.groups is None else data.groups[rows]
     if overridden(net, ["get_split_datasets"]) is None and type(split) is ValidSplit:
@@ -141,7 +142,7 @@ def group_splitter(size: Any, stratified: bool, random_state: Any) -> Any:
     return (StratifiedGroupKFold if stratified else GroupKFold)(int(size))
 
 
-def _rows_in(dataset: Any, whole: Dataset) -> np.ndarray | None:
+def _rows_in(dataset: Any, whole: Any) -> np.ndarray | None:
     """The rows of `whole` behind nested subsets, or None for another dataset."""
     if dataset is whole:
         return np.arange(len(dataset))

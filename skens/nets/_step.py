@@ -128,9 +128,8 @@ class Step:
         for index, own in enumerate(output):
             pick = functools.partial(torch.select, dim=0, index=index)
             X = self.X if self._shared else map_tensors(pick, self.X)
-            losses.append(
-                self._member_loss(index, own, X, *map_tensors(pick, (self.y, weights)), summed)
-            )
+            y, own_weights = map_tensors(pick, (self.y, weights))
+            losses.append(self._member_loss(index, own, X, y, own_weights, summed))
         return torch.stack(losses)
 
     def _member_loss(
@@ -192,16 +191,16 @@ def _reduce(
     """Reduce over the last axis of `rows` as `reduction` would, with a weight on each row."""
     if not losses.ndim:
         raise _weights_error(criterion)
-    table = losses.reshape(*rows, -1)
-    table = table if weights is None else table * weights.unsqueeze(-1)
+    table = losses.reshape(*rows[:-1], -1)  # each member's losses, row after row
+    if weights is not None:
+        table = (table.unflatten(-1, (rows[-1], -1)) * weights.unsqueeze(-1)).flatten(-2)
     if reduction == "none":
         return table.reshape(losses.shape)
-    total = table.sum((-2, -1))
     if summed or reduction == "sum":
-        return total
-    if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and not y.is_floating_point():
+        return table.sum(-1)
+    by_class = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and not y.is_floating_point()
+    if by_class and (criterion.weight is not None or criterion.ignore_index >= 0):
         # These divide by the class weights of the rows that they don't ignore.
-        if criterion.weight is not None or criterion.ignore_index >= 0:
-            shares = 1.0 if criterion.weight is None else criterion.weight[y]
-            return total / ((y != criterion.ignore_index) * shares).reshape(rows).sum(-1)
-    return total / (rows[-1] * (1 if reduction == "batchmean" else table.shape[-1]))
+        shares = 1.0 if criterion.weight is None else criterion.weight[y]
+        return table.sum(-1) / ((y != criterion.ignore_index) * shares).reshape(rows).sum(-1)
+    return table.sum(-1) / rows[-1] if reduction == "batchmean" else table.mean(-1)

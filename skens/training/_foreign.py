@@ -30,7 +30,7 @@ def is_plain_net(estimator: Any) -> bool:
     return isinstance(estimator, NeuralNet) and not hasattr(estimator, "_adapt_to")
 
 
-def check_foreign(name: str, estimator: Any, data: Data, *, partial: bool) -> None:
+def check_foreign(name: str, estimator: Any, data: Data) -> None:
     """Refuse, before any member is trained, what this one can't be given."""
     who = f"Member {name!r}, a {type(estimator).__name__},"
     if data.weights is not None and not has_fit_parameter(estimator, "sample_weight"):
@@ -38,8 +38,6 @@ def check_foreign(name: str, estimator: Any, data: Data, *, partial: bool) -> No
             f"{who} takes no sample_weight. Leave sample_weight and class_weight out, or use a "
             "member that takes them."
         )
-    if partial and not hasattr(estimator, "partial_fit"):
-        raise ValueError(f"{who} has no partial_fit. Use fit, or a member that has one.")
 
 
 def fit_foreign(estimator: Any, data: Data, rows: np.ndarray, seed: int, *, partial: bool) -> None:

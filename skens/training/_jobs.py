@@ -32,7 +32,7 @@ class Job:
     rows: np.ndarray | None = None  # those that it may see; by default all
     resume: bool = False
     partial: bool = False
-    restart: Callable[[Any], None] | None = None
+    restart: Any = None  # what resets a new module's weights
 
 
 class Trained(NamedTuple):
@@ -107,7 +107,7 @@ def _train_here(
     tasks: list[Task] = []
     for kind in dict.fromkeys(jobs[index].kind for index in runs):
         alike = [run for index, run in runs.items() if jobs[index].kind == kind]
-        own, reasons[kind] = choose_path(alike, reasons[kind])
+        own, reasons[kind] = choose_path(alike, reasons[kind], insist=vectorize is True)
         tasks += own
         if vectorize is True:
             _insist(reasons[kind])

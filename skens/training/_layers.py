@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.func import functional_call
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 
 class _Stacked(nn.Module):
-    """`tensors` has the layer's parameters and buffers by name, each with a first axis of members."""
+    """`tensors` has the layer's parameters and buffers by name, with a first axis of members."""
 
     def __init__(self, layer: Any, tensors: Mapping[str, torch.Tensor], n_members: int) -> None:
         super().__init__()
@@ -31,20 +33,57 @@ class _Linear(_Stacked):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weight, bias = self.tensors["weight"], self.tensors.get("bias")  # (members, in, out)
         rows = x.reshape(self.n_members, -1, x.shape[-1])
-        output = torch.bmm(rows, weight) if bias is None else bias[:, None].baddbmm(rows, weight)
+        output = rows.bmm(weight) if bias is None else bias.unsqueeze(1).baddbmm(rows, weight)
         return output.view(*x.shape[:-1], -1)
 
 
-class _BatchNorm(_Stacked):
+class _InTurn(_Stacked):
+    """Any layer, run on each member's rows in turn. One convolution is work enough by itself."""
+
+    def __init__(self, layer: Any, tensors: Mapping[str, torch.Tensor], n_members: int) -> None:
+        super().__init__(layer, tensors, n_members)
+        self.layer = layer
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.layer, nn.Conv2d) and x.device.type == "cpu":
+            x = _channels_last(x)
+        own = {name: tensor.unbind() for name, tensor in self.tensors.items()}
+        outputs = [
+            functional_call(self.layer, {name: each[index] for name, each in own.items()}, rows)
+            for index, rows in enumerate(x.chunk(self.n_members))
+        ]
+        return torch.cat(outputs)
+
+
+def _channels_last(x: torch.Tensor) -> torch.Tensor:
+    """The layout in which convolutions and pooling on a CPU are fastest."""
+    if x.shape[1] == 1:  # it counts as contiguous in both layouts, so only its strides can tell
+        return x.squeeze(1).contiguous().unsqueeze(3).permute(0, 3, 1, 2)
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+class ViewsMayCopy(TorchFunctionMode):
+    """Lets a `forward` call `view` on what a convolution has left in another layout."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
+            func = torch.Tensor.reshape
+        return func(*args, **(kwargs or {}))
+
+
+class _BatchNorm(_InTurn):
     momentum: float
     eps: float
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.ndim > 2:  # with few channels it is ten times slower in the convolutions' layout
+            return super().forward(x.contiguous() if x.shape[1] < 32 else x)
         flat = {name: tensor.view(-1) for name, tensor in self.tensors.items()}
         if self.training and "num_batches_tracked" in flat:
             flat["num_batches_tracked"] += 1
+        # The members' features side by side are those of one wide layer.
         output = F.batch_norm(
-            _members_to_channels(x, self.n_members),
+            x.unflatten(0, (self.n_members, -1)).transpose(0, 1).flatten(1),
             flat.get("running_mean"),
             flat.get("running_var"),
             flat.get("weight"),
@@ -53,15 +92,7 @@ class _BatchNorm(_Stacked):
             self.momentum,
             self.eps,
         )
-        return _channels_to_members(output, self.n_members)
-
-
-def _members_to_channels(x: torch.Tensor, n_members: int) -> torch.Tensor:
-    return x.unflatten(0, (n_members, -1)).transpose(0, 1).flatten(1, 2)
-
-
-def _channels_to_members(x: torch.Tensor, n_members: int) -> torch.Tensor:
-    return x.unflatten(1, (n_members, -1)).transpose(0, 1).flatten(0, 1)
+        return output.unflatten(1, (self.n_members, -1)).transpose(0, 1).flatten(0, 1)
 
 
 class _LayerNorm(_Stacked):
@@ -121,7 +152,9 @@ class _Dropout(_Stacked):
         return x * torch.from_numpy(mask).view(x.shape).to(x.dtype)
 
 
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 STACKED: dict[type, type[_Stacked]] = {
+    **dict.fromkeys((*CONVOLUTIONS, nn.GroupNorm), _InTurn),
     nn.Linear: _Linear,
     nn.BatchNorm1d: _BatchNorm,
     nn.BatchNorm2d: _BatchNorm,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,9 +18,12 @@ from skens.nets._step import Step
 from skens.nets._tensors import map_tensors
 from skens.training._engines import Engine
 
+_GATHERED_VALUES = 2**19
+
 
 def train_in_lockstep(runs: Sequence[Run], make_engine: Callable[[Sequence[Run]], Engine]) -> None:
     """Train until every member has ended. One that stops early leaves the others to go on."""
+    _keep_freed_memory()
     with seeded(runs[0].noise_seed, runs[0].net.device):
         active = [run for run in runs if not run.finished]
         while active:
@@ -30,6 +34,15 @@ def train_in_lockstep(runs: Sequence[Run], make_engine: Callable[[Sequence[Run]]
             active = [] if engine.shared else list(itertools.compress(active, going))
         for run in runs:
             run.end()
+
+
+def _keep_freed_memory() -> None:
+    """Spare each step some hundred page faults, which cost a third of its time.
+
+    glibc hands freed memory back to the system, unless it has seen a larger block freed before (of
+    up to 32 MiB). This block is never touched, so it costs nothing here or elsewhere.
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8)
 
 
 def _epoch(engine: Engine) -> list[bool]:
@@ -91,8 +104,22 @@ class _Pass:
             return
         orders = np.stack([batches.order() for batches in own])
         scales = np.array([[batches.weight_scale] for batches in own])
-        for start, end in own[0].bounds:
-            yield own[0].take(orders[:, start:end], scales)
+        # Small batches of one size are gathered several at a time, as (batch, member, row).
+        row_size = len(own) * own[0].data.inputs.row_size
+        for size, equal in itertools.groupby(own[0].bounds, key=lambda ends: ends[1] - ends[0]):
+            starts = [start for start, _ in equal]
+            count = max(1, _GATHERED_VALUES // (size * row_size))
+            for first in range(0, len(starts), count):
+                rows = np.stack([orders[:, at : at + size] for at in starts[first : first + count]])
+                X, y, weights, _ = gathered = own[0].take(rows, scales)
+                for index in range(len(rows)):
+                    pick = operator.itemgetter(index)
+                    yield Batch(
+                        map_tensors(pick, X),
+                        y[index],
+                        None if weights is None else weights[index],
+                        None if gathered.rows is None else rows[index],
+                    )
 
     def _step(self, batch: Batch) -> tuple[Step, torch.Tensor]:
         """Take a step, and give each member's loss."""

@@ -118,7 +118,7 @@ class StackedOptimizer:
                 continue
             for index, optimizer in enumerate(self._optimizers):
                 group = optimizer.param_groups[0]
-                on_device = group.get("fused") or group.get("capturable")
+                on_device = bool(group.get("fused") or group.get("capturable"))
                 optimizer.state[self._weights[index][name]] = {
                     key: _own_part(slot, value, index, on_device) for key, value in state.items()
                 }

@@ -16,12 +16,15 @@ from skens.nets._batches import needs_loader
 from skens.nets._run import Run
 from skens.nets._skorch import overridden
 from skens.training._engines import LoopedEngine, StackedEngine
+from skens.training._layers import CONVOLUTIONS
 from skens.training._lockstep import train_in_lockstep
 from skens.training._optimizer import ELEMENTWISE
+from skens.training._stack import MappedStack
 from skens.training._verify import Verdict, verify
 
 _PROBE_ROWS = 7
 _MOST_STACK_BYTES = 2**30
+_MOST_CPU_STEP_BYTES = 2**26  # kept for a backward pass; a larger stack only misses the cache more
 _STEP_METHODS = ("train_step", "train_step_single", "validation_step", "run_single_epoch")
 _HOOKS = (
     "infer",
@@ -46,10 +49,13 @@ _STACKED_CALLBACKS = (
 Task = tuple[Sequence[Run], Callable[[], None]]
 
 
-def choose_path(runs: Sequence[Run], reason: str | None) -> tuple[list[Task], str | None]:
+def choose_path(
+    runs: Sequence[Run], reason: str | None, *, insist: bool
+) -> tuple[list[Task], str | None]:
     """The trainings that get `runs` done, and why they are not stacked.
 
-    The runs are of copies of one net. A `reason` from the caller rules stacking out.
+    The runs are of copies of one net. A `reason` from the caller rules stacking out. With
+    `insist`, they are stacked wherever that is right, even if it is slower.
     """
     lead = runs[0]
     verdict = Verdict(reason=reason or _obstacle(lead))
@@ -58,6 +64,8 @@ def choose_path(runs: Sequence[Run], reason: str | None) -> tuple[list[Task], st
         verdict = verify([run.net.module_ for run in runs], X)
     if verdict.kind is not None and lead.plan.together and len(set(map(_progress, runs))) > 1:
         verdict = Verdict(reason="the members have been trained for different numbers of steps")
+    if verdict.kind is MappedStack and not insist and _convolves_on_cpu(lead):
+        verdict = Verdict(reason="the module needs vmap, whose convolutions are slow on a CPU")
     if verdict.kind is None:
         return _one_by_one(runs), verdict.reason
     engine = functools.partial(StackedEngine, kind=verdict.kind)
@@ -65,14 +73,23 @@ def choose_path(runs: Sequence[Run], reason: str | None) -> tuple[list[Task], st
     return [(stack, functools.partial(train_in_lockstep, stack, engine)) for stack in stacks], None
 
 
+def _convolves_on_cpu(run: Run) -> bool:
+    layers = run.net.module_.modules()
+    return _on_cpu(run) and any(isinstance(layer, CONVOLUTIONS) for layer in layers)
+
+
+def _on_cpu(run: Run) -> bool:
+    return torch.device(run.cast.device).type == "cpu"
+
+
 def _one_by_one(runs: Sequence[Run]) -> list[Task]:
     if not runs[0].plan.together:
         return [([run], run.train) for run in runs]
     if method := overridden(runs[0].net, _STEP_METHODS):
         raise ValueError(
-            f"{type(runs[0].net).__name__} overrides {method}, but in this ensemble one step trains "
-            "all members at once. Move the change into get_loss or a callback, or use an ensemble "
-            "whose members train alone, such as voting."
+            f"{type(runs[0].net).__name__} overrides {method}, but in this ensemble one step "
+            "trains all members at once. Move the change into get_loss or a callback, or use an "
+            "ensemble whose members train alone, such as voting."
         )
     return [(runs, functools.partial(train_in_lockstep, runs, LoopedEngine))]
 
@@ -139,6 +156,8 @@ def _stacks(runs: Sequence[Run], bytes_per_row: int) -> Iterator[Sequence[Run]]:
     weights = sum(w.numel() * w.element_size() for w in lead.net.module_.parameters())
     rows = min(lead.training.options["batch_size"], len(lead.training.rows))
     most = max(1, _MOST_STACK_BYTES // (4 * weights + 2 * bytes_per_row * rows))
+    if _on_cpu(lead):
+        most = max(1, min(most, _MOST_CPU_STEP_BYTES // max(1, bytes_per_row * rows)))
     for group in groups.values():
         ends = np.linspace(0, len(group), -(-len(group) // most) + 1).astype(int)
         yield from (group[start:end] for start, end in itertools.pairwise(ends))

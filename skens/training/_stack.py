@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from torch import nn
 from torch.func import functional_call, vmap
 
 from skens.nets._tensors import call, map_tensors, tensors_in, with_tensors
-from skens.training._layers import STACKED, IndexedEmbedding
+from skens.training._layers import STACKED, IndexedEmbedding, ViewsMayCopy
 
 
 def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -94,6 +95,8 @@ class FoldedStack(Stack):
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         super().__init__(modules)
+        pictures = any(isinstance(layer, nn.Conv2d) for layer in self.template.modules())
+        self._context = ViewsMayCopy if pictures else contextlib.nullcontext
         made: dict[int, nn.Module] = {}
         for path, layer in list(self.template.named_modules(remove_duplicate=False)):
             if vars(layer).get("inplace"):
@@ -132,7 +135,8 @@ class FoldedStack(Stack):
 
     def __call__(self, X: Any) -> torch.Tensor:
         """The outputs."""
-        output = call(self.template, map_tensors(lambda x: x.flatten(0, 1), X))
+        with self._context():
+            output = call(self.template, map_tensors(lambda x: x.flatten(0, 1), X))
         return output.unflatten(0, (self.n_members, -1))
 
 

@@ -100,7 +100,7 @@ def _try_forms(modules: Sequence[nn.Module], X: Any) -> Verdict:
     pair = [copy.deepcopy(modules[0]), copy.deepcopy(modules[-1])]
     with torch.no_grad():
         for weights in (w for module in pair for w in module.parameters() if w.is_floating_point()):
-            weights += torch.randn_like(weights) * (0.1 * weights.square().mean().sqrt() + 1e-2)
+            weights.add_(torch.randn_like(weights) * (0.1 * weights.square().mean().sqrt() + 1e-2))
     # The second member gets other rows, so that anything computed across a batch differs.
     rows = len(tensors_in(X)[0])
     X = map_tensors(lambda x: torch.stack([x, x[torch.arange(rows).flip(0) // 2]]), X)

@@ -9,6 +9,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, KFold, ShuffleSplit, cross_val_predict
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -222,6 +223,13 @@ def test_the_nets_own_seed_is_used(named):
 def test_mistakes_are_named(named, ensemble, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ensemble.fit(*named)
+
+
+def test_partial_fit_exists_where_every_member_has_it(named, coarse):
+    assert not hasattr(VotingClassifier(LogisticRegression()), "partial_fit")
+    ensemble = VotingClassifier([("coarse", coarse), ("bayes", GaussianNB())])
+    ensemble.partial_fit(*named, classes=NAMES).partial_fit(*named)
+    assert ensemble.estimators_[1].class_count_.sum() == 240
 
 
 def test_a_count_that_a_list_overrules_warns(named):

@@ -20,7 +20,7 @@ def X():
 
 
 def walk(tree, X, turns):
-    """The node after some turns, each row's probability of reaching it, and of going right there."""
+    """The node after some turns, each row's chance of reaching it, and of going right there."""
     right = torch.sigmoid(X @ tree.weight + tree.bias)
     node, reach = 0, torch.ones(len(X), dtype=X.dtype)
     for turn in turns:
