@@ -132,7 +132,7 @@ def main():
     options = arguments(
         __doc__,
         fashion={"type": Path, "default": Path("/usr/share/datasets/fashion-mnist")},
-        images={"type": int, "default": 10_000, "help": "training images to use, of 60,000"},
+        images={"type": int, "default": 6_000, "help": "training images to use, of 60,000"},
         only={"choices": ["letter", "fashion"]},
         seeds={"type": int, "default": 3},
         strategies={"nargs": "+", "default": list(STRATEGIES), "choices": list(STRATEGIES)},
@@ -141,7 +141,7 @@ def main():
     if options.only != "fashion":
         # torchensemble's adversarial training needs inputs in [0, 1].
         train, test = ((X / 15, y) for X, y in load_letter(options.data))
-        compare("Letter, 30 epochs", SmallNet, train, test, 30, options)
+        compare("Letter, 20 epochs", SmallNet, train, test, 20, options)
     if options.only != "letter":
         train, test = load_fashion(options.fashion)
         train = [part[: options.images] for part in train]

@@ -143,6 +143,8 @@ class Boosting(BaseEnsemble):
             new = crew.new(index, plan, rows)
             if isinstance(new.estimator, NetRegressor):
                 new.estimator._uncentered = True
+                # What the members before it leave is mostly noise. A stack needs one setting.
+                new.estimator._decay_factor = 1.5 if plan.together else 1.0 + index
             return new
 
         members: list[NeuralNet] = []

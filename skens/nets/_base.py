@@ -47,6 +47,7 @@ class BaseNet(NeuralNet):
     """The part that both nets share. `Run` calls the private methods while it sets a net up."""
 
     _input_scaling: Any = None
+    _decay_factor = 1.0  # on the automatic weight decay
     history_ = _hidden("_history")
     initialized_ = _hidden("_initialized")
     virtual_params_ = _hidden("_virtual_params")
@@ -175,7 +176,8 @@ class BaseNet(NeuralNet):
             noise = data.inputs.remembered(
                 "noise", lambda: _defaults.noise_share(sample(size), data.y[batches.spread(size)])
             )
-            self.weight_decay_ = _defaults.weight_decay(len(data), noise)
+            decay = _defaults.weight_decay(len(data), noise, regression=data.task == "regression")
+            self.weight_decay_ = decay * self._decay_factor
 
     def _choose_criterion(self, head: Head) -> None:
         if isinstance(self.criterion, str):

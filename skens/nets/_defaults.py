@@ -27,8 +27,10 @@ def epochs(n_rows: int, batch_rows: int) -> int:
     return max(5, math.ceil(steps / math.ceil(n_rows / batch_rows)))
 
 
-def weight_decay(n_rows: int, noise: float) -> float:
+def weight_decay(n_rows: int, noise: float, *, regression: bool) -> float:
     """Strong where the targets are noisy and the rows few, and next to none where neither."""
+    if regression:  # the squared error goes on rewarding a fit to noise, so it needs more
+        return 110 * noise * (1 + noise) / math.sqrt(max(n_rows, 200))
     return 110 * noise / math.sqrt(max(n_rows, 400))
 
 
