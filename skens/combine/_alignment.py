@@ -89,12 +89,24 @@ def with_plain_labels(
     vocabulary = set(_labels.keys(known))
     for matrix in filter(_is_labelled, matrices):
         vocabulary.update(_labels.keys(matrix.index), _labels.keys(matrix.columns))
-    if not vocabulary.intersection(_labels.keys(names)):
-        return members
+    texts = _labels.keys(names)
+    blocks = [[texts[column] for column in member.columns] for member in members]
+    repeated = len(blocks) > 1 and all(set(block) == set(blocks[0]) for block in blocks)
+    if not (repeated or vocabulary.intersection(texts)):
+        # Names such as "model1_cat" count only if every member's end in labels, each once.
+        endings = [_label_at_end(text, vocabulary) for text in texts]
+        if any(len({endings[c] for c in m.columns} - {None}) < len(m.columns) for m in members):
+            return members
+        names = endings
     members = [m._replace(labels=[names[column] for column in m.columns]) for m in members]
     for index, member in enumerate(members):
         _labels.check_distinct(member.labels or [], f"the columns of member {index}")
     return members
+
+
+def _label_at_end(text: str, vocabulary: set[str]) -> str | None:
+    endings = (text[index + 1 :] for index, sign in enumerate(text) if not sign.isalnum())
+    return next((ending for ending in endings if ending in vocabulary), None)
 
 
 def find_targets(

@@ -137,7 +137,7 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
     def _set_layout(self, members: Sequence[Member], *, probabilities: bool = True) -> None:
         self.member_sizes_ = [len(member.columns) for member in members]
         self.member_names_ = [member.name for member in members]
-        self.weights_ = _checked_weights(self.weights, len(members))
+        self.weights_ = _checked_weights(self.weights, members)
         self._columns = [member.columns for member in members]
         self._probabilities = probabilities
 
@@ -268,14 +268,19 @@ def _flat_names(table: Table) -> list[Any] | None:
     return ["__".join(map(str, n)) if isinstance(n, tuple) else n for n in table.names]
 
 
-def _checked_weights(weights: Any, n_members: int) -> np.ndarray:
+def _checked_weights(weights: Any, members: Sequence[Member]) -> np.ndarray:
+    n_members = len(members)
     if weights is None:
         return np.full(n_members, 1 / n_members)
+    if hasattr(weights, "items") and list(dict(weights)) != list(range(n_members)):
+        weights = per_member("weights", dict(weights), members)  # a dict or Series, by name
+    elif isinstance(weights, dict):
+        weights = list(weights.values())
     try:
         values = to_numpy(weights).astype(np.float64)
     except (TypeError, ValueError):
         values = np.empty(0)
-    if values.shape != (n_members,):
+    if values.shape != (n_members,) or np.isnan(values).any():
         raise ValueError(
             f"weights={weights!r} is not valid for {n_members} members. Give a list with one "
             "number per member."

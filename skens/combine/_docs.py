@@ -2,7 +2,7 @@
 
 PARTS = {
     "parameters": """
-weights : array-like of shape (n_members,), optional
+weights : array-like of shape (n_members,), or dict or Series by member name, optional
     The members' weights, scaled to sum to 1. Equal by default.
 cost : matrix, or a list or dict of matrices, optional
     The cost of moving mass from a member's label (row) to a target label (column): one matrix for

@@ -18,7 +18,13 @@ from skens._features import check_input_features
 from skens.ensemble._crew import Crew
 from skens.ensemble._params import MemberParams
 from skens.ensemble._restart import check_reinitialize, warn_if_alike
-from skens.ensemble._templates import DEFAULT_COUNT, Template, declared_classes, read_templates
+from skens.ensemble._templates import (
+    DEFAULT_COUNT,
+    Template,
+    declared_classes,
+    read_templates,
+    warn_of_unused_settings,
+)
 from skens.nets._data import Data, read_data
 from skens.nets._inputs import Inputs
 from skens.nets._predict import predict
@@ -48,6 +54,7 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
     _takes_any_estimator: ClassVar[bool] = False
     _takes_lists: ClassVar[bool] = False
     _starts_several_nets: ClassVar[bool] = True
+    _uses_raw_outputs: ClassVar[bool] = True  # as opposed to each member's own predictions
 
     @abstractmethod
     def _fit_members(self, crew: Crew, earlier: Any) -> np.ndarray | None:
@@ -115,6 +122,8 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
             estimators = [template.estimator for template in templates]
             for estimator in {id(e): e for e in estimators if estimators.count(e) > 1}.values():
                 warn_if_alike(estimator)
+        for estimator in {id(t.estimator): t.estimator for t in templates}.values():
+            warn_of_unused_settings(estimator, self)
         data.inputs.check_features(self, reset=True)
         self._task, self._n_outputs = data.task, data.n_outputs
         self._y_form = (data.labels.ndim, data.labels.dtype)
@@ -214,9 +223,18 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
         inputs.check_features(self, reset=False)
         return inputs
 
+    @property
+    def _prediction_device(self) -> Any:
+        """`device`; or the members' own, if they were loaded on a machine that lacks it."""
+        try:
+            check_device(self.device)
+        except ValueError:
+            return None
+        return self.device
+
     def _member_outputs(self, inputs: Inputs) -> list[np.ndarray]:
         """Each member's columns of the table."""
-        return [predict(net, inputs, device=self.device) for net in self.estimators_]
+        return [predict(net, inputs, device=self._prediction_device) for net in self.estimators_]
 
     def _member_labels(self) -> list[np.ndarray]:
         """The labels of each member's columns."""

@@ -175,7 +175,7 @@ class Boosting(BaseEnsemble):
         total = torch.zeros(())
         for net in nets:
             head = Head(**net.head_)
-            total = total + predict_scores(net, inputs, rows, self.device)
+            total = total + predict_scores(net, inputs, rows, self._prediction_device)
             yield head.prediction(_for_head(self.init_, head) + self._rate * total).numpy()
 
     def _predict(self, inputs: Inputs) -> np.ndarray:
@@ -184,7 +184,9 @@ class Boosting(BaseEnsemble):
         return values
 
     def _member_outputs(self, inputs: Inputs) -> list[np.ndarray]:
-        scores = [predict_scores(net, inputs, device=self.device) for net in self.estimators_]
+        scores = [
+            predict_scores(net, inputs, device=self._prediction_device) for net in self.estimators_
+        ]
         if self.estimators_[0].head_["task"] == "binary":  # one logit is the second class's lead
             scores = [torch.hstack([torch.zeros_like(own), own]) for own in scores]
         return [own.numpy() for own in scores]

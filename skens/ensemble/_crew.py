@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.base import clone
 from skorch import NeuralNet
 from skorch.callbacks import Checkpoint, TrainEndCheckpoint
@@ -19,6 +20,8 @@ from skens.nets._seeds import derive, draw_seeds
 from skens.nets._skorch import move, unfitted_copy
 from skens.training._foreign import check_foreign, why_foreign
 from skens.training._jobs import Job, Trained, train
+
+_SET_PER_MEMBER = ("random_state", "verbose", "device", "callbacks")
 
 
 class Crew:
@@ -51,7 +54,7 @@ class Crew:
             }
         )
         job = self._job(estimator, index, fold, plan, rows)
-        job.restart = Restart.of(self._ensemble.reinitialize)
+        job.restart = Restart.of(self._ensemble.reinitialize, template.estimator)
         return job
 
     def resumed(
@@ -61,6 +64,8 @@ class Crew:
         if isinstance(member, NeuralNet):
             device = self._ensemble.device or self.templates[index].estimator.device
             move(member, device or "cpu")
+            if self.partial:
+                _follow_changes(member, self.templates[index].estimator)
         job = self._job(member, index, fold, plan, rows)
         job.resume = True
         return job
@@ -109,6 +114,24 @@ class Crew:
         )
         self.reasons += [result.reason for result in results]
         return results
+
+
+def _follow_changes(member: NeuralNet, template: NeuralNet) -> None:
+    """Give a fitted member the settings that were changed on the ensemble's net since."""
+    own = member.get_params(deep=False)
+    for name, value in template.get_params(deep=False).items():
+        plain = value is None or isinstance(value, int | float | str | type)
+        swapped = name == "criterion" and value is torch.nn.NLLLoss  # for log-probabilities
+        if not plain or swapped or name.startswith(_SET_PER_MEMBER) or own.get(name, ...) == value:
+            continue
+        if name.startswith(("module", "criterion")) or name == "optimizer" or value == "auto":
+            raise ValueError(
+                f"The net's {name}={value!r} has changed since fit, but partial_fit can't apply "
+                "that to fitted members. Set it back, or call fit."
+            )
+        if name == "lr" or name.startswith("optimizer__"):
+            member.set_params(**{name: value})  # which reaches the optimizer
+        vars(member)[name] = value
 
 
 def _separate_checkpoints(net: NeuralNet, member: str) -> None:

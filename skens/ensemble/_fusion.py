@@ -47,7 +47,9 @@ class _Fusion(BaseEnsemble):
         crew.train([crew.resumed(net, index, plan) for index, net in enumerate(self.estimators_)])
 
     def _predict(self, inputs: Inputs) -> np.ndarray:
-        scores = [predict_scores(net, inputs, device=self.device) for net in self.estimators_]
+        scores = [
+            predict_scores(net, inputs, device=self._prediction_device) for net in self.estimators_
+        ]
         return Head(**self.estimators_[0].head_).prediction(torch.stack(scores).mean(0)).numpy()
 
 

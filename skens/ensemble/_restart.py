@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from skorch import NeuralNet
+from skorch.callbacks import LoadInitState
 from torch import nn
 
 from skens._checks import preview
@@ -24,16 +25,29 @@ def check_reinitialize(reinitialize: Any) -> None:
         )
 
 
+def shared_start(estimator: Any) -> str | None:
+    """Why copies of an estimator start from the same weights, or None if they don't."""
+    if not isinstance(estimator, NeuralNet):
+        return None
+    # Given arguments, skorch builds a new module from an instance's class.
+    parts = {f"module__{k}": v for k, v in estimator.get_params_for("module").items()}
+    for name, part in (parts or {"module": estimator.module}).items():
+        if isinstance(part, nn.Module) and (weights := list(part.parameters())):
+            lazy = any(map(nn.parameter.is_lazy, weights))
+            return None if lazy else f"The {name} is an instance"
+    items = estimator.callbacks if isinstance(estimator.callbacks, list | tuple) else ()
+    if any(isinstance(i[1] if isinstance(i, list | tuple) else i, LoadInitState) for i in items):
+        return "The net has a LoadInitState callback"
+    return None
+
+
 def warn_if_alike(estimator: Any) -> None:
     """Warn that copies of a net start from the same weights, if they do."""
-    module = getattr(estimator, "module", None) if isinstance(estimator, NeuralNet) else None
-    if not isinstance(module, nn.Module) or estimator.get_params_for("module"):
-        return  # skorch builds a new module from its class
-    if not any(nn.parameter.is_lazy(weights) for weights in module.parameters()):
+    if cause := shared_start(estimator):
         warnings.warn(
-            "The module is an instance, so all members start from the same weights. Set "
-            "reinitialize=True to draw new ones for each, a list of name patterns to draw those "
-            "of some layers, or False to keep pretrained weights without this warning.",
+            f"{cause}, so all members start from the same weights. Set reinitialize=True to draw "
+            "new ones for each, a list of name patterns to draw those of some layers, or False to "
+            "keep pretrained weights without this warning.",
             stacklevel=6,
         )
 
@@ -42,15 +56,16 @@ class Restart(NamedTuple):
     """Reset the layers whose name, or whose weights' names, match a pattern."""
 
     patterns: tuple[str, ...]
+    shared: bool  # whether the weights that stay are the same in all members
 
     @classmethod
-    def of(cls, reinitialize: Any) -> Restart | None:
+    def of(cls, reinitialize: Any, estimator: Any) -> Restart | None:
         """The restart that a value of `reinitialize` asks for."""
         if not reinitialize:
             return None
-        if reinitialize is True:
-            return cls(("*",))
-        return cls((reinitialize,) if isinstance(reinitialize, str) else tuple(reinitialize))
+        patterns = "*" if reinitialize is True else reinitialize
+        patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+        return cls(patterns, shared=shared_start(estimator) is not None)
 
     def __call__(self, module: nn.Module) -> None:
         """Reset the matching weights of `module`, and leave the others as they are."""
@@ -82,9 +97,16 @@ class Restart(NamedTuple):
             and torch.equal(weights, before[name])
             and weights.unique().numel() > 1
         ]
-        if stuck:
+        frozen = [n for n, w in module.named_parameters() if n in chosen and not w.requires_grad]
+        if frozen and self.shared:
+            warnings.warn(
+                f"reinitialize draws new values for {preview(frozen)}, which are frozen and so "
+                "stay random. To keep them, set reinitialize to the layers that train.",
+                stacklevel=2,
+            )
+        if stuck and self.shared:
             warnings.warn(
                 f"reinitialize can't reset {preview(stuck)}, so all members start with the same "
-                "values there. Give the module that holds them a reset_parameters method.",
+                "values there. Give the module as a class, or give it a reset_parameters method.",
                 stacklevel=2,
             )

@@ -42,6 +42,8 @@ class Standalone(BaseEnsemble):
     cv: Any = None
     refit: bool = True
 
+    _uses_raw_outputs = False
+
     def _plan(self, crew: Crew) -> Plan:
         """The rows, loss and schedule of each member."""
         return Plan()
@@ -161,7 +163,7 @@ class Standalone(BaseEnsemble):
         if frozen and not is_plain_net(model):
             tamed = False  # it checks its own features
         if tamed and not overridden(model, (method, "forward", "forward_iter")):
-            return predict(model, inputs, rows, self.device)
+            return predict(model, inputs, rows, self._prediction_device)
         values = predict_foreign(model, inputs, rows, classify=classify)
         n_labels = len(self._labels_of(member))
         if self._task == "multiclass" and not frozen and values.shape[1] < n_labels:

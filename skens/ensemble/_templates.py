@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier, is_regressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
-from skorch import NeuralNet
+from skorch import NeuralNet, NeuralNetBinaryClassifier
 from torch import nn
 
 from skens._checks import preview
@@ -100,6 +100,31 @@ def _as_estimator(who: str, given: Any, ensemble: Any) -> Any:
     if isinstance(given, FrozenEstimator):
         check_is_fitted(given.estimator)
     return given
+
+
+def warn_of_unused_settings(net: Any, ensemble: Any) -> None:
+    """Warn of what a net has been given that its copies in this ensemble can't act on."""
+    if not isinstance(net, NeuralNet):
+        return
+    messages = []
+    keeps_weights = net.warm_start or ensemble.reinitialize not in (None, True)
+    if keeps_weights and net.initialized_ and net.module_ is not net.module:
+        messages.append(
+            "The net is fitted, but the members are made from its parameters, without its weights. "
+            "To start from them, set module=net.module_; to keep them, use a FrozenEstimator."
+        )
+    if isinstance(net, NeuralNetBinaryClassifier) and net.threshold != 0.5:
+        messages.append(
+            f"The net's threshold={net.threshold} has no effect on the ensemble's predict. Wrap "
+            "the ensemble in scikit-learn's FixedThresholdClassifier."
+        )
+    if ensemble._uses_raw_outputs and callable(net.predict_nonlinearity):
+        messages.append(
+            f"The net's predict_nonlinearity has no effect on {type(ensemble).__name__}, which "
+            "adds up the modules' raw outputs. Move it into the module."
+        )
+    for message in messages:
+        warnings.warn(message, stacklevel=5)
 
 
 def declared_classes(templates: list[Template], y: np.ndarray) -> np.ndarray | None:

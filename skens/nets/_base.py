@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from typing import Any, TypeVar
 
@@ -26,6 +25,7 @@ from skens.nets._predict import predict
 from skens.nets._probe import usual_criterion
 from skens.nets._run import Run, has_scheduler
 from skens.nets._seeds import draw_seeds
+from skens.nets._skorch import deep_copy
 from skens.nets._tensors import tensors_in
 
 Self = TypeVar("Self", bound="BaseNet")
@@ -108,7 +108,7 @@ class BaseNet(NeuralNet):
                 "module__n_inputs and module__n_outputs."
             )
         module = self.initialized_instance(self.module, params)
-        self.module_ = copy.deepcopy(module) if module is self.module else module
+        self.module_ = deep_copy({"": module}, {})[""] if module is self.module else module
         if self._sizes_module() and self._input_scaling is not None:
             self.module_.input_shift.copy_(torch.tensor(self._input_scaling[0]))
             self.module_.input_scale.copy_(torch.tensor(self._input_scaling[1]))

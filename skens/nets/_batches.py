@@ -147,7 +147,8 @@ class RowBatches(Batches):
         ends = list(range(size, n_rows + 1, size))
         if n_rows % size and not self.options.get("drop_last"):
             normalised = any("BatchNorm" in type(m).__name__ for m in self.net.module_.modules())
-            lone = self.training and n_rows % size == 1 and normalised  # which batch norm refuses
+            # A last row that the module can't take alone joins the batch before it.
+            lone = n_rows % size == 1 and (self.head.squeezes or (self.training and normalised))
             ends = [*(ends[:-1] if lone else ends), n_rows]
         return list(zip([0, *ends], ends, strict=False))
 

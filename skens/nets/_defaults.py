@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -79,4 +80,12 @@ def input_scaling(sample: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     shift, scale = torch.cat(shifts), torch.cat(scales)
     if scale.max() >= 0.2 and torch.hypot(shift, scale).max() <= 2:
         return None
-    return shift, torch.where(scale > 1e-6 * shift.abs(), scale, shift.abs().clamp_min(1))
+    varies = scale > 1e-14 * shift.abs()
+    if (blurred := varies & (scale < 1e-5 * shift.abs())).any():
+        feature = int(blurred.nonzero()[0])
+        warnings.warn(
+            f"Feature {feature} of X varies by {scale[feature]:.2g} around {shift[feature]:.2g}, "
+            "which float32 can't resolve. Put a StandardScaler before the net.",
+            stacklevel=2,
+        )
+    return shift, torch.where(scale > 1e-7 * shift.abs(), scale, shift.abs().clamp_min(1))

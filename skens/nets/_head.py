@@ -22,6 +22,8 @@ class Head(NamedTuple):
     task: str  # "multiclass", "binary" (one output), "multilabel" or "regression"
     link: str  # what the module ends in: "identity", "softmax", "log_softmax" or "sigmoid"
     flat: bool  # whether the output has the shape (n,) instead of (n, 1)
+    several: bool = False  # whether the module returns a tuple
+    squeezes: bool = False  # whether it drops the axis of rows from a batch of one
 
     def scores(self, output: torch.Tensor) -> torch.Tensor:
         """The scores behind an output."""

@@ -65,8 +65,10 @@ def _outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: Any) -> torch.Te
             pieces = [primary(net.evaluation_step((X, None))).cpu() for X in batches]
         else:
             pieces = _module_outputs(net, inputs, rows, device)
-    output = torch.cat([piece.detach().cpu().double() for piece in pieces])
-    return output.reshape(-1) if net.head_["flat"] else output
+    flat = net.head_["flat"]
+    # A module that ends in squeeze() has dropped the axis of rows from a batch of one.
+    pieces = [piece.reshape(-1) if flat else torch.atleast_2d(piece) for piece in pieces]
+    return torch.cat([piece.detach().cpu().double() for piece in pieces])
 
 
 def _module_outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: torch.device) -> list[Any]:

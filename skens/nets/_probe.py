@@ -58,6 +58,14 @@ def find_input_kinds(net: NeuralNet, X: Any) -> tuple[tuple[str, ...], Any]:
     ) from telling[0]
 
 
+def drops_a_lone_row(net: NeuralNet, X: Any, head: Head) -> bool:
+    """Whether the module's output for the one row `X` lacks the axis of rows, after a squeeze."""
+    try:
+        return primary(find_input_kinds(net, X)[1]).ndim < (1 if head.flat else 2)
+    except ValueError:
+        return True
+
+
 def _kind(tensor: torch.Tensor) -> str:
     if tensor.is_floating_point():
         return "float"
@@ -76,7 +84,7 @@ def _options(tensor: torch.Tensor) -> list[str]:
 
 def find_head(output: Any, data: Data) -> Head:
     """The form of `output`, which must have an output for each class or target of `data`."""
-    output = primary(output)
+    several, output = isinstance(output, tuple), primary(output)
     if not isinstance(output, torch.Tensor) or output.ndim not in (1, 2):
         found = (
             f"shape {tuple(output.shape)}" if hasattr(output, "shape") else type(output).__name__
@@ -96,7 +104,7 @@ def find_head(output: Any, data: Data) -> Head:
             f"layer {data.n_outputs} outputs{rare if width > data.n_outputs else ''}."
         )
     task = "binary" if binary else data.task
-    return Head(task, "identity" if task == "regression" else _link(output), flat)
+    return Head(task, "identity" if task == "regression" else _link(output), flat, several)
 
 
 def _link(output: torch.Tensor) -> str:

@@ -18,14 +18,15 @@ from skens.nets._batches import Batch, Batches
 from skens.nets._data import Data
 from skens.nets._head import Head
 from skens.nets._plan import Plan, cosine
-from skens.nets._probe import find_head, find_input_kinds, match_criterion
+from skens.nets._probe import drops_a_lone_row, find_head, find_input_kinds, match_criterion
 from skens.nets._seeds import derive, seeded
 from skens.nets._skorch import copy_history, fitted_copy, make_portable, move
 from skens.nets._split import make_batches
-from skens.nets._step import Step, split_output
+from skens.nets._step import Step, split_output, takes_one_output
 from skens.nets._tensors import Cast, float_type, map_tensors
 
 _PROBE_ROWS = 7
+_VALIDATION_RECORDS = ("valid_loss", "valid_acc")
 _SPLIT, _DRAW, _ORDER, _NOISE = range(4)  # what the seeds derived from a member's are for
 
 
@@ -78,6 +79,7 @@ class Run:
             self._callbacks = net.callbacks_
             self.listeners = self._listeners()
             self.plan.check(net)
+            self._check_monitors()
             self.tell("on_train_begin", X=self._X, y=self._y)
             if not hasattr(net, "head_") or not resume:
                 self._probe(data)
@@ -98,10 +100,25 @@ class Run:
         if isinstance(net, NeuralNetClassifier) and not self.ours:
             net.classes_inferred_ = np.arange(data.n_outputs)
 
+    def _check_monitors(self) -> None:
+        callbacks = [callback for _, callback in self.listeners]
+        if self.validation is not None or not all(
+            type(callback).__module__.startswith("skorch.") for callback in callbacks
+        ):
+            return  # the user's own callback may record a validation loss
+        for callback in callbacks:
+            monitor = getattr(callback, "monitor", None)
+            if isinstance(monitor, str) and monitor.removesuffix("_best") in _VALIDATION_RECORDS:
+                raise ValueError(
+                    f"{type(callback).__name__} has monitor={monitor!r}, but the net holds no rows "
+                    "out. Set train_split=skorch.dataset.ValidSplit(5), or monitor the train_loss."
+                )
+
     def _probe(self, data: Data) -> None:
         net = self.net
         kinds, output = find_input_kinds(net, self.training.sample(_PROBE_ROWS))
         head = find_head(output, data)
+        head = head._replace(squeezes=drops_a_lone_row(net, self.training.sample(1), head))
         if self.ours:
             net._choose_criterion(head)
         net.input_kinds_, net.head_ = kinds, match_criterion(net, head, output)._asdict()
@@ -270,7 +287,8 @@ class Run:
                     self.keep()
 
         def step(pair: tuple[Any, Any], **fit_params: Any) -> dict[str, Any]:
-            if current[0].weights is None and type(self.plan).loss is Plan.loss:
+            plain = type(self.plan).loss is Plan.loss and current[0].weights is None
+            if plain and not (self.head.several and takes_one_output(self.net)):
                 return step_fn(pair, **fit_params)
             return self._planned_step(lambda: step_fn(pair, **fit_params), current[0], training)
 

@@ -39,7 +39,24 @@ def unfitted_copy(net: NeuralNet) -> NeuralNet:
     params = net.get_params(deep=False)
     holds_data = ("train_split", "dataset")  # a predefined split holds the validation set
     memo = {id(params[name]): params[name] for name in holds_data if name in params}
-    return type(net)(**copy.deepcopy(params, memo))
+    return type(net)(**deep_copy(params, memo))
+
+
+def deep_copy(parts: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
+    """A deep copy of a net's parts, also of the modules that torch can't copy unaided."""
+    modules = [part for part in parts.values() if isinstance(part, torch.nn.Module)]
+    for layer in (layer for module in modules for layer in module.modules()):
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise TypeError(
+                "The module is scripted, and torch's copies of such a module can't be trained. "
+                "Give the module as it was before torch.jit.script."
+            )
+        for held in (*vars(layer).values(), *layer.buffers(recurse=False)):
+            if isinstance(held, torch.nn.UninitializedBuffer):  # of a lazy layer
+                memo[id(held)] = type(held)(False, held.device, held.dtype)  # type: ignore[call-arg]
+            elif isinstance(held, torch.Tensor) and not held.is_leaf:  # as weight_norm leaves
+                memo[id(held)] = held.detach().clone()
+    return copy.deepcopy(parts, memo)
 
 
 def from_state(cls: type, state: dict[str, Any]) -> NeuralNet:
@@ -56,7 +73,7 @@ def fitted_copy(net: NeuralNet) -> NeuralNet:
     for _, callback in net.callbacks_:
         if isinstance(callback, EpochScoring):  # its cache holds tensors inside a graph
             memo.update({id(callback.y_preds_): [], id(callback.y_trues_): []})
-    return from_state(type(net), copy.deepcopy(vars(net), memo))
+    return from_state(type(net), deep_copy(vars(net), memo))
 
 
 def copy_history(history: History) -> History:

@@ -138,8 +138,14 @@ class Step:
         extras = self._extras[index] if index < len(self._extras) else None
         plain = weights is None and not summed
         reduce = None if plain else functools.partial(_reduce, output.shape[:1], weights, summed)
-        y_pred = output if extras is None else (output, *extras)
-        return _get_loss(self._nets[index], y_pred, y, X, self.training, reduce)
+        net = self._nets[index]
+        y_pred = output if extras is None or takes_one_output(net) else (output, *extras)
+        return _get_loss(net, y_pred, y, X, self.training, reduce)
+
+
+def takes_one_output(net: NeuralNet) -> bool:
+    """Whether the net's loss is one of torch's own, which has no use for further outputs."""
+    return type(net.criterion_) in _ROWWISE and not overridden(net, ["get_loss"])
 
 
 def _reduces(criterion: Any) -> bool:

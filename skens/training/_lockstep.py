@@ -37,7 +37,7 @@ def train_in_lockstep(runs: Sequence[Run], make_engine: Callable[[Sequence[Run]]
 
 
 def _keep_freed_memory() -> None:
-    """Spare each step some hundred page faults, which cost a third of its time.
+    """Spare each step some hundred page faults, which are a large part of its time.
 
     glibc hands freed memory back to the system, unless it has seen a larger block freed before (of
     up to 32 MiB). This block is never touched, so it costs nothing here or elsewhere.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -38,7 +39,9 @@ def verify(modules: Sequence[nn.Module], X: Any) -> Verdict:
         try:
             return _try_forms(modules, X)
         except Exception as error:  # whatever the module does under vmap, skorch can still run it
-            return Verdict(reason=f"torch.func can't stack the module ({first_line(error)})")
+            missing = re.search(r"batching rule for (\S+?)\.?\s", f"{error} ", re.IGNORECASE)
+            cause = f"it has no rule for {missing[1]}" if missing else first_line(error)
+            return Verdict(reason=f"torch.func can't stack the module ({cause})")
 
 
 def _known_obstacle(modules: Sequence[nn.Module]) -> str | None:

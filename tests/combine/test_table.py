@@ -32,6 +32,7 @@ def concatenated(proba):
         named,
         concatenated,
         lambda p: named(p, "union__m{}__{}"),
+        lambda p: named(p, "model_{}_{}").iloc[:, [3, 1, 0, 2, *range(4, 12)]],
         lambda p: named(p).iloc[:, np.arange(12).reshape(3, 4).T.ravel()],
         lambda p: named(p).iloc[:, [3, 1, 0, 2, 4, 5, 6, 7, 11, 10, 9, 8]],
         lambda p: concatenated(p).iloc[:, [3, 1, 0, 2, 4, 5, 6, 7, 11, 10, 9, 8]],
@@ -197,3 +198,19 @@ def test_a_refused_fit_keeps_the_earlier_one(Combiner, table):
     with pytest.raises(ValueError, match="targets"):
         combiner.fit(table[:, :8], np.arange(40) % 3)
     assert_array_equal(combiner.predict(table), before)
+
+
+def test_weights_with_names_are_matched_by_name(proba, table):
+    expected = ArithmeticCombiner(weights=[1, 2, 4]).fit_transform(table)
+    by_name = {"m2": 4, "m0": 1, "m1": 2}
+    for weights in (by_name, pd.Series(by_name), pd.Series([1, 2, 4])):
+        assert_allclose(ArithmeticCombiner(weights=weights).fit_transform(named(proba)), expected)
+    with pytest.raises(ValueError, match="name no members"):
+        ArithmeticCombiner(weights=pd.Series(by_name)).fit(table)
+    with pytest.raises(ValueError, match="not valid for 3 members"):
+        ArithmeticCombiner(weights={"m0": 1}).fit(named(proba))
+
+
+def test_bare_labels_that_repeat_are_matched_without_y(proba):
+    X = concatenated(proba).droplevel(0, axis=1).iloc[:, [3, 1, 0, 2, *range(4, 12)]]
+    assert_allclose(ArithmeticCombiner().fit_transform(X), proba.mean(1))

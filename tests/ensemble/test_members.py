@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
+from skorch import NeuralNetBinaryClassifier
 from torch import nn
 
 import skens
@@ -230,6 +231,20 @@ def test_partial_fit_exists_where_every_member_has_it(named, coarse):
     ensemble = VotingClassifier([("coarse", coarse), ("bayes", GaussianNB())])
     ensemble.partial_fit(*named, classes=NAMES).partial_fit(*named)
     assert ensemble.estimators_[1].class_count_.sum() == 240
+
+
+def test_settings_that_the_members_cannot_act_on_warn(blobs):
+    X, y = blobs
+    fitted = classifier(max_epochs=1, verbose=0).fit(np.float32(X), y)
+    with pytest.warns(UserWarning, match=r"without its weights.*module=net\.module_"):
+        VotingClassifier(fitted, 2, reinitialize=False).fit(X, y)
+    binary = NeuralNetBinaryClassifier(Net, module__n_outputs=1, max_epochs=1, threshold=0.9)
+    with pytest.warns(UserWarning, match=r"threshold=0\.9 has no effect"):
+        VotingClassifier(binary, 2).fit(X, y == 0)
+    tempered = classifier(max_epochs=1, predict_nonlinearity=lambda z: (z / 9).softmax(-1))
+    assert VotingClassifier(tempered, 2).fit(X, y).predict_proba(X).max() < 0.5
+    with pytest.warns(UserWarning, match="predict_nonlinearity has no effect"):
+        skens.FusionClassifier(tempered, 2).fit(X, y)
 
 
 def test_a_count_that_a_list_overrules_warns(named):

@@ -1,8 +1,11 @@
 """Ensembles and combiners inside Pipeline and GridSearchCV."""
 
 import copy
+import os
 import pickle
 import signal
+import subprocess
+import sys
 
 import joblib
 import numpy as np
@@ -15,6 +18,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from skorch.callbacks import Callback, LRScheduler
+from skorch.exceptions import DeviceWarning
 from torch import nn
 
 from skens import (
@@ -127,12 +131,20 @@ def test_a_class_that_cannot_be_pickled_by_name_goes_to_workers(blobs):
     assert ensemble.score(*blobs) > 0.9
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_pickle_that_names_a_missing_device_predicts_on_the_cpu(blobs):
+    X, y = blobs
+    ensemble = VotingClassifier(classifier(max_epochs=1), 2).fit(X, y)
+    expected = ensemble.predict_proba(X)
+    for holder in (ensemble, *ensemble.estimators_):
+        holder.device = "cuda"
+    with pytest.warns(DeviceWarning):
+        loaded = pickle.loads(pickle.dumps(ensemble))
+    assert_allclose(loaded.predict_proba(X), expected)
+
+
 @needs_gpu
 def test_a_pickle_from_a_gpu_opens_without_one(blobs, tmp_path):
-    import os
-    import subprocess
-    import sys
-
     X, y = blobs
     net = classifier(Net(), callbacks=[LRScheduler("StepLR", step_size=2)])
     ensemble = VotingClassifier(net, 2, reinitialize=True, device="cuda").fit(X, y)
