@@ -53,7 +53,8 @@ def deep_copy(parts: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
             )
         for held in (*vars(layer).values(), *layer.buffers(recurse=False)):
             if isinstance(held, torch.nn.UninitializedBuffer):  # of a lazy layer
-                memo[id(held)] = type(held)(False, held.device, held.dtype)  # type: ignore[call-arg]
+                where: dict[str, Any] = {"device": held.device, "dtype": held.dtype}
+                memo[id(held)] = type(held)(**where)
             elif isinstance(held, torch.Tensor) and not held.is_leaf:  # as weight_norm leaves
                 memo[id(held)] = held.detach().clone()
     return copy.deepcopy(parts, memo)

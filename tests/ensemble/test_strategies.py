@@ -159,6 +159,14 @@ def test_finished_members_are_run_in_evaluation_mode(plane, loader):
     assert first.module_.middle[0].num_batches_tracked == 6 * 3
 
 
+@pytest.mark.parametrize("batch_size", [16, 120])
+def test_a_rate_that_suits_voting_suits_boosting(blobs, batch_size):
+    net = classifier(optimizer=torch.optim.SGD, lr=0.2, max_epochs=20, batch_size=batch_size)
+    for name in ("Voting", "GradientBoosting", "SoftGradientBoosting"):
+        ensemble = getattr(skens, f"{name}Classifier")(net, 3, random_state=0)
+        assert ensemble.fit(*blobs).score(*blobs) > 0.9
+
+
 def test_boostings_loss_does_not_grow_with_the_batch(blobs):
     def first_loss(batch_size):
         net = classifier(lr=1e-9, batch_size=batch_size, max_epochs=1)
