@@ -23,9 +23,10 @@ class _AllStages(Boost):
     together = True
 
     def loss(self, step: Step) -> torch.Tensor:
-        terms = self.rate * step.scores.detach()
+        terms = self.rate * step.scores
         after = self.start(step) + terms.cumsum(0)
-        step.prediction = step.head.output(after[-1]).expand_as(step.output)
+        step.prediction = step.head.output(after[-1].detach()).expand_as(step.output)
+        # The later members' targets depend on the earlier ones, which learn from that too.
         return self.member_losses(step, after - terms).sum()
 
 

@@ -96,14 +96,17 @@ class Step:
     def descent(self, scores: torch.Tensor) -> torch.Tensor:
         """The negative gradient of each row's loss at `scores`.
 
-        It is y - F for the squared error, and onehot(y) - softmax(F) for the cross-entropy.
+        It is y - F for the squared error, and onehot(y) - softmax(F) for the cross-entropy. If
+        `scores` are part of a graph, so is the result.
         """
         criterion = self._nets[0].criterion_
         summable = _reduces(criterion) and not overridden(self._nets[0], ["get_loss"])
+        # torch can't differentiate the hinge loss twice; that derivative is zero.
+        linked = scores.requires_grad and not isinstance(criterion, nn.MultiMarginLoss)
         with torch.enable_grad():
-            scores = scores.detach().requires_grad_()
+            scores = scores if linked else scores.detach().requires_grad_()
             loss = self._loss(self.head.output(scores), None, summed=summable).sum()
-            (gradient,) = torch.autograd.grad(loss, scores, retain_graph=True)
+            (gradient,) = torch.autograd.grad(loss, scores, retain_graph=True, create_graph=linked)
         if not summable and getattr(criterion, "reduction", None) != "sum":
             rows, outputs = scores.shape[-2:]
             gradient = gradient * (rows if self.head.task == "multiclass" else rows * outputs)

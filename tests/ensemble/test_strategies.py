@@ -95,9 +95,9 @@ def test_adversarial_input_and_loss(blobs, vectorize, clip):
 
 
 BOOSTED = {
-    "cross-entropy": (classifier, {}, lambda y, F: np.eye(3)[y] - softmax(F, axis=1)),
+    "cross-entropy": (classifier, {}, lambda y, F: torch.eye(3)[y] - F.softmax(1)),
     "squared": (regressor, {}, lambda y, F: y[:, None] - F),
-    "absolute": (regressor, {"criterion": nn.L1Loss}, lambda y, F: np.sign(y[:, None] - F)),
+    "absolute": (regressor, {"criterion": nn.L1Loss}, lambda y, F: (y[:, None] - F).sign()),
     "summed": (regressor, {"criterion__reduction": "sum"}, lambda y, F: y[:, None] - F),
 }
 
@@ -123,16 +123,19 @@ def test_boostings_targets_and_sum(blobs, plane, name, soft):
     )
     assert_allclose(fitted.init_, start)
 
-    seen = total = np.zeros((119, 1)) + start
+    total = np.zeros((119, 1)) + start
+    seen, losses = torch.tensor(total), []
     staged = (fitted.staged_predict_proba if classifies else fitted.staged_predict)(X)
     for module, member, stage in zip(modules, fitted.estimators_, staged, strict=True):
         output = module(torch.tensor(X))
-        assert_one_sgd_step(module, mse_loss(output, torch.tensor(descent(y, seen))), member)
+        losses.append(mse_loss(output, descent(torch.tensor(y), seen)))
         total = total + 0.5 * outputs(member, X)
         # In soft boosting a member sees the others as they are at that step.
-        seen = seen + 0.5 * output.detach().numpy() if soft else total
+        seen = seen + 0.5 * output if soft else torch.tensor(total)
         assert_allclose(stage, softmax(total, axis=1) if classifies else total[:, 0])
     assert_allclose((fitted.predict_proba if classifies else fitted.predict)(X), stage)
+    for module, own, member in zip(modules, losses, fitted.estimators_, strict=True):
+        assert_one_sgd_step(module, sum(losses) if soft else own, member)
 
 
 def test_boosted_members_of_our_net_add_up_in_the_units_of_y(plane):
