@@ -95,7 +95,7 @@ def compare(title, contenders, train, test, epochs, repeats):
 
 def main():
     options = arguments(
-        __doc__, epochs={"type": int, "default": 5}, repeats={"type": int, "default": 3}
+        __doc__, epochs={"type": int, "default": 3}, repeats={"type": int, "default": 3}
     )
     describe_machine("torchensemble")
     train, test = load_letter(options.data)
