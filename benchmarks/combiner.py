@@ -7,7 +7,7 @@ from common import describe_machine, header, row, timed
 from skens import WassersteinCombiner
 
 MEMBERS, SWEEPS, REG, REPEATS = 5, 50, 0.1, 7
-SIZES = {10: (20_000, 300), 80: (5_000, 300), 1000: (400, 10)}  # labels: our rows, and POT's
+SIZES = {10: (20_000, 300), 80: (5_000, 300), 1000: (200, 5)}  # labels: our rows, and POT's
 
 
 def with_pot(proba, cost):

@@ -54,6 +54,17 @@ class Block:
             return self.weights[:, 0] @ values
         return (values * self.weights).sum(1)
 
+    def weighted_log(self, values: Array) -> Array:
+        """Σ w · log(values) over the members."""
+        # Without AVX-512, NumPy's logarithms in float64 are half of a sweep. Members of equal
+        # weight need only that of their product, if no part of it can leave the range of floats.
+        wide = isinstance(values, np.ndarray) and values.dtype == np.float64
+        if wide and self.weights.shape[1] == 1 and (self.weights == self.weights[0]).all():
+            limit = 1e300 ** (1 / len(self.weights))
+            if values.min() > 1 / limit and values.max() < limit:
+                return self.weights[0, 0] * np.log(values.prod(axis=1))
+        return self.weighted_sum(get_backend(values).log(values))
+
 
 def take_rows(values: Array, rows: np.ndarray) -> Array:
     """``values[..., rows]``, with the rows still contiguous, which NumPy's indexing undoes."""
@@ -157,7 +168,7 @@ class PlainSweeps(Sweeps):
                 self._watch(v, kv)
                 self._watch(u, q)
             self.q.append(q)
-            terms.append(block.weighted_sum(nx.log(q) if f is None else q ** (1 - f)))
+            terms.append(block.weighted_log(q) if f is None else block.weighted_sum(q ** (1 - f)))
         total = sum(terms[1:], terms[0])
         self.p = nx.exp(total) if f is None else total ** (1 / (1 - f))
         self.previous_v = self.v
