@@ -38,7 +38,7 @@ INSTANCES = [
 def expected_failures(estimator):
     if isinstance(estimator, BaseCombiner):
         return {}
-    weights = "a weight of 2 and a repeated row make different batches"
+    weights = "a weight of 2 and a repeated row differ, unless all rows fit in one batch"
     failures = {
         f"check_sample_weight_equivalence_on_{x}_data": weights for x in ("dense", "sparse")
     }
