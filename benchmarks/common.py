@@ -6,15 +6,81 @@ import gzip
 import io
 import os
 import platform
+import textwrap
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from sklearn.metrics import log_loss
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+
+
+class Settings(NamedTuple):
+    """What a module's `measure` is told. A missing folder means synthetic data of its shapes."""
+
+    data: Path | None = None
+    fashion: Path | None = None
+    quick: bool = False
+    device: str = "cpu"
+
+
+class Table(NamedTuple):
+    """One result of a module's `measure`."""
+
+    title: str
+    note: str  # the method, in a sentence or three
+    columns: list[str]
+    rows: list[list[str]]  # formatted cells
+    ratios: dict[str, float]  # a short label for each headline speed-up, for the plot
+
+
+def markdown(table):
+    """The table under its title and note."""
+    head, *body = ("| " + " | ".join(map(str, row)) + " |" for row in (table.columns, *table.rows))
+    rule = "|" + "---|" * len(table.columns)
+    note = textwrap.fill(table.note, 100, break_long_words=False, break_on_hyphens=False)
+    return "\n".join([f"### {table.title}", "", note, "", head, rule, *body, ""])
+
+
+def settings_parser(description):
+    """A parser with an option for each field of `Settings`."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, help="a folder with letter/letter.npz")
+    parser.add_argument("--fashion", type=Path, help="a folder with Fashion-MNIST's idx files")
+    parser.add_argument("--quick", action="store_true", help="less work, and rougher figures")
+    parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
+    return parser
+
+
+def run_alone(measure, description):
+    """The `main` of a module that offers `measure`: `python -m benchmarks.NAME [options]`."""
+    settings = Settings(**vars(settings_parser(description).parse_args()))
+    describe_machine()
+    for table in measure(settings):
+        print("\n" + markdown(table), end="", flush=True)
+
+
+def in_turns(actions, turns, device="cpu"):
+    """The median seconds of each of `actions`, by name.
+
+    They take turns, so that a busy spell of the machine hits all alike.
+    """
+
+    def finished(action):
+        action()
+        if torch.device(device).type == "cuda":
+            torch.cuda.synchronize(device)
+
+    seconds = {name: [] for name in actions}
+    for _ in range(turns):
+        for name, action in actions.items():
+            seconds[name].append(timed(partial(finished, action))[1])
+    return {name: float(np.median(times)) for name, times in seconds.items()}
 
 
 def arguments(description, **extra):
