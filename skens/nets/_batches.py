@@ -22,6 +22,7 @@ from skens.nets._skorch import overridden
 from skens.nets._tensors import Cast, map_tensors
 
 _PLAIN_OPTIONS = {"batch_size", "shuffle", "drop_last"}
+_PROBE_ROWS = 7  # on which a module is tried before it trains
 
 
 class Batch(NamedTuple):
@@ -117,7 +118,7 @@ class Batches(ABC):
     def __iter__(self) -> Iterator[Batch]: ...
 
     @abstractmethod
-    def sample(self, size: int) -> Any:
+    def sample(self, size: int = _PROBE_ROWS) -> Any:
         """The inputs of some rows as tensors in their own types, the same for every member."""
 
     @abstractmethod
@@ -176,7 +177,7 @@ class RowBatches(Batches):
         order = self.order()
         return (self.take(order[start:end], self.weight_scale) for start, end in self.bounds)
 
-    def sample(self, size: int) -> Any:
+    def sample(self, size: int = _PROBE_ROWS) -> Any:
         """The inputs of a few rows."""
         as_given = Cast(None, torch.float32, "cpu")
         return self.data.inputs.take(self.spread(size), as_given, keep=False)
@@ -246,7 +247,7 @@ class LoaderBatches(Batches):
                 X, y, weights = map_tensors(operator.itemgetter(picks), (X, y, weights))
             yield Batch(X, y, weights)
 
-    def sample(self, size: int) -> Any:
+    def sample(self, size: int = _PROBE_ROWS) -> Any:
         """The inputs of a few rows, through the net's collate function."""
         return next(self._inputs(self.spread(size), size))
 

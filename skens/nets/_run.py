@@ -18,6 +18,7 @@ from skens.nets._batches import Batch, Batches
 from skens.nets._data import Data
 from skens.nets._head import Head
 from skens.nets._plan import Plan, cosine
+from skens.nets._precision import check_can_mix, mixing
 from skens.nets._probe import drops_a_lone_row, find_head, find_input_kinds, match_criterion
 from skens.nets._seeds import derive, seeded
 from skens.nets._skorch import copy_history, fitted_copy, make_portable, move
@@ -25,7 +26,6 @@ from skens.nets._split import make_batches
 from skens.nets._step import Step, split_output, takes_one_output
 from skens.nets._tensors import Cast, float_type, map_tensors
 
-_PROBE_ROWS = 7
 _VALIDATION_RECORDS = ("valid_loss", "valid_acc")
 _SPLIT, _DRAW, _ORDER, _NOISE = range(4)  # what the seeds derived from a member's are for
 
@@ -39,6 +39,7 @@ class Run:
     partial : whether this is a `partial_fit`.
     restart : changes a new module's weights, under the member's seed.
     split_seed : in place of `seed`, for members that must hold out the same rows.
+    precision : None, or the type of mixed precision, as `check_precision` gives it.
     """
 
     def __init__(
@@ -54,8 +55,10 @@ class Run:
         partial: bool = False,
         restart: Callable[[torch.nn.Module], None] | None = None,
         split_seed: int | None = None,
+        precision: str | None = None,
     ) -> None:
         self.net, self.name, self.plan = net, name, plan or Plan()
+        self.precision = precision
         self.ours = hasattr(net, "_adapt_to")  # NetClassifier or NetRegressor
         self.step = self.epoch = 0
         self.kept: list[NeuralNet] = []
@@ -79,6 +82,7 @@ class Run:
             self._callbacks = net.callbacks_
             self.listeners = self._listeners()
             self.plan.check(net)
+            check_can_mix(net, precision)
             self._check_monitors()
             self.tell("on_train_begin", X=self._X, y=self._y)
             if not hasattr(net, "head_") or not resume:
@@ -116,7 +120,7 @@ class Run:
 
     def _probe(self, data: Data) -> None:
         net = self.net
-        kinds, output = find_input_kinds(net, self.training.sample(_PROBE_ROWS))
+        kinds, output = find_input_kinds(net, self.training.sample())
         head = find_head(output, data)
         head = head._replace(squeezes=drops_a_lone_row(net, self.training.sample(1), head))
         if self.ours:
@@ -288,9 +292,10 @@ class Run:
 
         def step(pair: tuple[Any, Any], **fit_params: Any) -> dict[str, Any]:
             plain = type(self.plan).loss is Plan.loss and current[0].weights is None
-            if plain and not (self.head.several and takes_one_output(self.net)):
-                return step_fn(pair, **fit_params)
-            return self._planned_step(lambda: step_fn(pair, **fit_params), current[0], training)
+            with mixing(self.net, self.precision):
+                if plain and not (self.head.several and takes_one_output(self.net)):
+                    return step_fn(pair, **fit_params)
+                return self._planned_step(lambda: step_fn(pair, **fit_params), current[0], training)
 
         prefix = "train" if training else "valid"
         self.net.run_single_epoch(pairs(), training=training, prefix=prefix, step_fn=step)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from skorch.callbacks import EpochScoring, GradientNormClipping, LRScheduler
 
+from skens.nets._precision import mixed
 from skens.nets._run import Run
 from skens.nets._step import Outputs, split_output
 from skens.nets._tensors import map_tensors
@@ -52,6 +53,7 @@ class StackedEngine(Engine):
         super().__init__(runs)
         nets = [run.net for run in runs]
         self._stack = kind([net.module_ for net in nets])
+        self._forward = mixed(self._stack, runs[0].precision, nets[0].device)
         self._optimizer = StackedOptimizer(
             [net.optimizer_ for net in nets],
             [dict(net.module_.named_parameters()) for net in nets],
@@ -78,7 +80,7 @@ class StackedEngine(Engine):
         """The members' outputs."""
         if self.shared:
             X = map_tensors(lambda x: x.expand(len(self.runs), *x.shape), X)
-        output = self._stack(X)
+        output = self._forward(X)
         return output.flatten(1) if self.runs[0].head.flat else output, ()
 
     def step(self, backward: Callable[[], Any], pair: Any, factor: float | None) -> None:
@@ -114,6 +116,7 @@ class LoopedEngine(Engine):
 
     def __init__(self, runs: Sequence[Run]) -> None:
         super().__init__(runs)
+        self._infers = [mixed(run.net.infer, run.precision, run.net.device) for run in runs]
         self._optimizers = [optimizer for run in runs for optimizer in run.optimizers]
         step = inspect.signature(type(self._optimizers[0]).step).parameters.get("closure")
         self._needs_closure = step is not None and step.default is step.empty
@@ -127,7 +130,7 @@ class LoopedEngine(Engine):
 
     def forward(self, X: Any) -> Outputs:
         """The members' outputs."""
-        outputs = [split_output(run.net.infer(X)) for run in self.runs]
+        outputs = [split_output(infer(X)) for infer in self._infers]
         return torch.stack([first for first, _ in outputs]), [rest[0] for _, rest in outputs]
 
     def step(self, backward: Callable[[], Any], pair: Any, factor: float | None) -> None:

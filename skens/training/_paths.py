@@ -22,7 +22,6 @@ from skens.training._optimizer import ELEMENTWISE
 from skens.training._stack import MappedStack
 from skens.training._verify import Verdict, verify
 
-_PROBE_ROWS = 7
 _MOST_STACK_BYTES = 2**30
 _MOST_CPU_STEP_BYTES = 2**26  # kept for a backward pass; a larger stack only misses the cache more
 _STEP_METHODS = ("train_step", "train_step_single", "validation_step", "run_single_epoch")
@@ -60,7 +59,7 @@ def choose_path(
     lead = runs[0]
     verdict = Verdict(reason=reason or _obstacle(lead))
     if verdict.reason is None:
-        X = lead.cast(lead.training.sample(_PROBE_ROWS))
+        X = lead.cast(lead.training.sample())
         verdict = verify([run.net.module_ for run in runs], X)
     if verdict.kind is not None and lead.plan.together and len(set(map(_progress, runs))) > 1:
         verdict = Verdict(reason="the members have been trained for different numbers of steps")
