@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import warnings
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -18,6 +20,7 @@ from skens._features import check_input_features
 from skens.ensemble._crew import Crew
 from skens.ensemble._params import MemberParams
 from skens.ensemble._restart import check_reinitialize, warn_if_alike
+from skens.ensemble._stacked import stacked_outputs
 from skens.ensemble._templates import (
     DEFAULT_COUNT,
     Template,
@@ -25,12 +28,16 @@ from skens.ensemble._templates import (
     read_templates,
     warn_of_unused_settings,
 )
+from skens.nets._cache import forget
 from skens.nets._data import Data, read_data
 from skens.nets._inputs import Inputs
-from skens.nets._predict import predict
+from skens.nets._predict import predict, predict_scores
 from skens.nets._seeds import draw_seeds
 
 Self = TypeVar("Self", bound="BaseEnsemble")
+
+_CHUNK_VALUES = 2**20  # of the members' table, which is never held whole unless it is asked for
+_LEAST_CHUNK_ROWS = 1024
 
 
 @dataclass(eq=False, repr=False)
@@ -68,8 +75,12 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
         """Train the fitted members on the crew's data."""
 
     @abstractmethod
-    def _predict(self, inputs: Inputs) -> np.ndarray:
-        """The ensemble's probabilities or values, as a matrix."""
+    def _predict(self, inputs: Inputs, rows: np.ndarray | None) -> np.ndarray:
+        """The ensemble's probabilities or values for some rows, or for all, as a matrix."""
+
+    @abstractmethod
+    def _decide(self, values: np.ndarray) -> np.ndarray:
+        """What `predict` returns, given the result of `_predict`."""
 
     def fit(
         self: Self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
@@ -102,7 +113,7 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
         With `cv`, each row's predictions come from networks that were not trained on it.
         """
         table = self._fit(self._earlier(), X, y, sample_weight, groups)
-        return self._table(self._inputs(X)) if table is None else table
+        return self._in_chunks(self._table, X) if table is None else table
 
     def _earlier(self) -> Any:
         return copy.copy(self) if self.warm_start is True and hasattr(self, "estimators_") else None
@@ -118,12 +129,12 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
             self._seed = self._draw_seed(templates)
         else:
             earlier._check_growth(templates, data)
-        if self.reinitialize is None and self._starts_several_nets:
-            estimators = [template.estimator for template in templates]
-            for estimator in {id(e): e for e in estimators if estimators.count(e) > 1}.values():
+        copies = Counter(id(template.estimator) for template in templates)
+        for key, estimator in {id(t.estimator): t.estimator for t in templates}.items():
+            if self.reinitialize is None and self._starts_several_nets and copies[key] > 1:
                 warn_if_alike(estimator)
-        for estimator in {id(t.estimator): t.estimator for t in templates}.values():
             warn_of_unused_settings(estimator, self)
+        forget(self)
         data.inputs.check_features(self, reset=True)
         self._task, self._n_outputs = data.task, data.n_outputs
         self._y_form = (data.labels.ndim, data.labels.dtype)
@@ -218,7 +229,8 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
         return Bunch(**dict(zip(self._names, self.estimators_, strict=True)))
 
     def _inputs(self, X: Any) -> Inputs:
-        check_is_fitted(self, "estimators_")
+        if "estimators_" not in vars(self):  # scikit-learn's own check builds all the tags first
+            check_is_fitted(self, "estimators_")
         inputs = Inputs(X, type(self).__name__)
         inputs.check_features(self, reset=False)
         return inputs
@@ -232,16 +244,55 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
             return None
         return self.device
 
-    def _member_outputs(self, inputs: Inputs) -> list[np.ndarray]:
+    def _in_chunks(self, compute: Callable[[Inputs, Any], np.ndarray], X: Any) -> np.ndarray:
+        """The rows of `compute(inputs, rows)` for all of X, in bounded working memory."""
+        inputs = self._inputs(X)
+        size = max(_LEAST_CHUNK_ROWS, _CHUNK_VALUES // (len(self.estimators_) * self._n_outputs))
+        if len(inputs) <= size:
+            return compute(inputs, None)
+        first = compute(inputs, np.arange(size))
+        result = np.empty((len(inputs), *first.shape[1:]), first.dtype)
+        result[:size] = first
+        for start in range(size, len(inputs), size):
+            end = min(start + size, len(inputs))
+            result[start:end] = compute(inputs, np.arange(start, end))
+        return result
+
+    def _outputs(self, inputs: Inputs, rows: Any, *, scores: bool = False) -> list[np.ndarray]:
+        """The predictions, or the scores, of each of `estimators_`."""
+        members, device = self.estimators_, self._prediction_device
+        outputs: Sequence[Any] = [None] * len(members)
+        if self.vectorize is not False:
+            outputs = stacked_outputs(self, members, inputs, rows, device, scores=scores)
+
+        def alone(member: Any) -> np.ndarray:
+            if scores:
+                return predict_scores(member, inputs, rows, device).numpy()
+            return self._output(member, inputs, rows)
+
+        pairs = zip(members, outputs, strict=True)
+        return [alone(member) if output is None else output for member, output in pairs]
+
+    def _output(self, member: Any, inputs: Inputs, rows: Any) -> np.ndarray:
+        """One member's predictions, from itself alone."""
+        return predict(member, inputs, rows, self._prediction_device)
+
+    def _member_outputs(self, inputs: Inputs, rows: Any) -> list[np.ndarray]:
         """Each member's columns of the table."""
-        return [predict(net, inputs, device=self._prediction_device) for net in self.estimators_]
+        return self._outputs(inputs, rows)
 
     def _member_labels(self) -> list[np.ndarray]:
         """The labels of each member's columns."""
         return [getattr(self, "classes_", np.arange(self._n_outputs))] * len(self._names)
 
-    def _table(self, inputs: Inputs) -> np.ndarray:
-        return np.hstack(self._member_outputs(inputs))
+    def _decided(self, inputs: Inputs, rows: Any) -> np.ndarray:
+        return self._decide(self._predict(inputs, rows))
+
+    def _table(self, inputs: Inputs, rows: Any) -> np.ndarray:
+        return np.concatenate(self._member_outputs(inputs, rows), axis=1)
+
+    def _aligned(self, inputs: Inputs, rows: Any) -> np.ndarray:
+        return np.stack(self._member_outputs(inputs, rows), axis=1)
 
     def transform(self, X: Any) -> np.ndarray:
         """The members' predictions side by side, as a combiner reads them.
@@ -251,11 +302,11 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
         ndarray of shape (n_samples, total number of member outputs)
             Member after member. `get_feature_names_out` names the columns.
         """
-        return self._table(self._inputs(X))
+        return self._in_chunks(self._table, X)
 
     def predict_members(self, X: Any) -> np.ndarray:
         """Each member's predictions, of shape (n_samples, n_members, n_outputs)."""
-        return np.stack(self._member_outputs(self._inputs(X)), axis=1)
+        return self._in_chunks(self._aligned, X)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of `transform`'s columns, each of the form ``member__label``."""

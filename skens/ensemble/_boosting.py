@@ -104,7 +104,7 @@ class Boosting(BaseEnsemble):
 
     @abstractmethod
     def _stages(
-        self, crew: Crew, kept: list[NeuralNet], count: int, job: Callable[[int, Plan], Job]
+        self, crew: Crew, kept: Finished, count: int, job: Callable[[int, Plan], Job]
     ) -> Iterator[NeuralNet]:
         """Train the members after `kept` up to `count`, and give each when it is finished."""
 
@@ -150,7 +150,8 @@ class Boosting(BaseEnsemble):
         members: list[NeuralNet] = []
 
         def trained() -> Iterator[NeuralNet]:
-            for net in itertools.chain(kept, self._stages(crew, kept, self.n_estimators, job)):
+            stages = self._stages(crew, Finished(kept, data.inputs, rows), self.n_estimators, job)
+            for net in itertools.chain(kept, stages):
                 members.append(net)
                 yield net
 
@@ -169,27 +170,27 @@ class Boosting(BaseEnsemble):
         def job(index: int, plan: Plan) -> Job:
             return crew.resumed(self.estimators_[index], index, plan)
 
-        self.estimators_ = list(self._stages(crew, [], len(self.estimators_), job))
+        none = Finished([], crew.data.inputs)
+        self.estimators_ = list(self._stages(crew, none, len(self.estimators_), job))
 
     def _staged(self, nets: Any, inputs: Inputs, rows: Any = None) -> Iterator[np.ndarray]:
         total = torch.zeros(())
         for net in nets:
-            head = Head(**net.head_)
             total = total + predict_scores(net, inputs, rows, self._prediction_device)
-            yield head.prediction(_for_head(self.init_, head) + self._rate * total).numpy()
+            yield self._from_sum(total, Head(**net.head_))
 
-    def _predict(self, inputs: Inputs) -> np.ndarray:
-        for values in self._staged(self.estimators_, inputs):  # noqa: B007
-            pass
-        return values
+    def _from_sum(self, total: torch.Tensor, head: Head) -> np.ndarray:
+        return head.prediction(_for_head(self.init_, head) + self._rate * total).numpy()
 
-    def _member_outputs(self, inputs: Inputs) -> list[np.ndarray]:
-        scores = [
-            predict_scores(net, inputs, device=self._prediction_device) for net in self.estimators_
-        ]
+    def _predict(self, inputs: Inputs, rows: np.ndarray | None) -> np.ndarray:
+        total = torch.from_numpy(np.sum(self._outputs(inputs, rows, scores=True), axis=0))
+        return self._from_sum(total, Head(**self.estimators_[0].head_))
+
+    def _member_outputs(self, inputs: Inputs, rows: Any) -> list[np.ndarray]:
+        scores = self._outputs(inputs, rows, scores=True)
         if self.estimators_[0].head_["task"] == "binary":  # one logit is the second class's lead
-            scores = [torch.hstack([torch.zeros_like(own), own]) for own in scores]
-        return [own.numpy() for own in scores]
+            return [np.hstack([np.zeros_like(own), own]) for own in scores]
+        return scores
 
     def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
         """The result of `predict` after each member in turn."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from skorch import NeuralNet
 
@@ -14,10 +15,15 @@ from skens.nets._step import Step
 
 
 class Finished:
-    """Members that no longer change. They run in evaluation mode, once per row if they can."""
+    """Members that no longer change. They run in evaluation mode, once per row if they can.
 
-    def __init__(self, nets: Sequence[NeuralNet], inputs: Inputs) -> None:
-        self.nets, self._inputs = list(nets), inputs
+    `rows` are those that the members in training may see; by default all.
+    """
+
+    def __init__(
+        self, nets: Sequence[NeuralNet], inputs: Inputs, rows: np.ndarray | None = None
+    ) -> None:
+        self.nets, self._inputs, self._rows = list(nets), inputs, rows
         self._total, self._n_summed = torch.zeros(()).double(), 0
 
     def total(self, step: Step) -> torch.Tensor:
@@ -28,9 +34,16 @@ class Finished:
         if step.rows is None:  # the inputs may be augmented, or come from elsewhere
             return torch.stack([_scores(net, step) for net in self.nets]).sum(0)
         for net in self.nets[self._n_summed :]:
-            self._total = self._total.to(device) + predict_scores(net, self._inputs).to(device)
+            self._total = self._total.to(device) + self._all_scores(net).to(device)
             self._n_summed += 1
         return self._total[torch.from_numpy(step.rows).to(device)]
+
+    def _all_scores(self, net: NeuralNet) -> torch.Tensor:
+        scores = predict_scores(net, self._inputs, self._rows)
+        if self._rows is None:
+            return scores
+        spread = scores.new_zeros(len(self._inputs), scores.shape[1])
+        return spread.index_copy_(0, torch.from_numpy(self._rows), scores)
 
 
 @torch.no_grad()

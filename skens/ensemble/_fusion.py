@@ -17,7 +17,6 @@ from skens.ensemble._tasks import Classifier, Regressor
 from skens.nets._head import Head
 from skens.nets._inputs import Inputs
 from skens.nets._plan import Plan
-from skens.nets._predict import predict_scores
 from skens.nets._step import Step
 
 
@@ -46,11 +45,9 @@ class _Fusion(BaseEnsemble):
         plan = _LossOfMean(Finished([], crew.data.inputs))
         crew.train([crew.resumed(net, index, plan) for index, net in enumerate(self.estimators_)])
 
-    def _predict(self, inputs: Inputs) -> np.ndarray:
-        scores = [
-            predict_scores(net, inputs, device=self._prediction_device) for net in self.estimators_
-        ]
-        return Head(**self.estimators_[0].head_).prediction(torch.stack(scores).mean(0)).numpy()
+    def _predict(self, inputs: Inputs, rows: np.ndarray | None) -> np.ndarray:
+        mean = torch.from_numpy(np.mean(self._outputs(inputs, rows, scores=True), axis=0))
+        return Head(**self.estimators_[0].head_).prediction(mean).numpy()
 
 
 @documented(_PARTS)

@@ -28,10 +28,10 @@ class _OneStage(Boost):
 
 class _GradientBoosting(Boosting):
     def _stages(
-        self, crew: Crew, kept: list[NeuralNet], count: int, job: Callable[[int, Plan], Job]
+        self, crew: Crew, kept: Finished, count: int, job: Callable[[int, Plan], Job]
     ) -> Iterator[NeuralNet]:
-        plan = _OneStage(self.init_, self._rate, Finished(kept, crew.data.inputs))
-        for index in range(len(kept), count):
+        plan = _OneStage(self.init_, self._rate, kept)
+        for index in range(len(kept.nets), count):
             (trained,) = crew.train([job(index, plan)], lone="each member needs those before it")
             plan.finished.nets.append(trained.estimator)
             yield trained.estimator

@@ -32,10 +32,10 @@ class _AllStages(Boost):
 
 class _SoftBoosting(Boosting):
     def _stages(
-        self, crew: Crew, kept: list[NeuralNet], count: int, job: Callable[[int, Plan], Job]
+        self, crew: Crew, kept: Finished, count: int, job: Callable[[int, Plan], Job]
     ) -> Iterator[NeuralNet]:
-        plan = _AllStages(self.init_, self._rate, Finished(kept, crew.data.inputs))
-        jobs = [job(index, plan) for index in range(len(kept), count)]
+        plan = _AllStages(self.init_, self._rate, kept)
+        jobs = [job(index, plan) for index in range(len(kept.nets), count)]
         return (trained.estimator for trained in crew.train(jobs))
 
 

@@ -154,7 +154,7 @@ class Standalone(BaseEnsemble):
             return np.asarray(estimator.classes_)
         return getattr(self, "classes_", np.arange(self._n_outputs))
 
-    def _output(self, member: Any, inputs: Inputs, rows: np.ndarray | None = None) -> np.ndarray:
+    def _output(self, member: Any, inputs: Inputs, rows: Any) -> np.ndarray:
         frozen = isinstance(member, FrozenEstimator)
         model = member.estimator if frozen else member
         classify = is_classifier(self)
@@ -175,17 +175,17 @@ class Standalone(BaseEnsemble):
             )
         return values
 
-    def _member_outputs(self, inputs: Inputs) -> list[np.ndarray]:
-        outputs = (
-            [self._output(self.estimators_[i], inputs) for i in own] for own in self._nets_of
-        )
-        return [own[0] if len(own) == 1 else np.mean(own, axis=0) for own in outputs]
+    def _member_outputs(self, inputs: Inputs, rows: Any) -> list[np.ndarray]:
+        outputs = self._outputs(inputs, rows)
+        if not self._kept_folds:
+            return outputs
+        return [np.mean([outputs[index] for index in own], axis=0) for own in self._nets_of]
 
     def _member_labels(self) -> list[np.ndarray]:
         return self._labels
 
-    def _predict(self, inputs: Inputs) -> np.ndarray:
-        return self._combine(self._table(inputs))
+    def _predict(self, inputs: Inputs, rows: np.ndarray | None) -> np.ndarray:
+        return self._combine(self._table(inputs, rows))
 
     def _combine(self, table: np.ndarray) -> np.ndarray:
         """The prediction from the members' table, in which a member may be NaN on a row."""
@@ -196,16 +196,18 @@ class Standalone(BaseEnsemble):
 
         A classifier's are in the order of `classes_`, with zero for labels that a member lacks.
         """
-        outputs = self._member_outputs(self._inputs(X))
+        return super().predict_members(X)
+
+    def _aligned(self, inputs: Inputs, rows: Any) -> np.ndarray:
         if self._task != "multiclass":
-            return np.stack(outputs, axis=1)
+            return super()._aligned(inputs, rows)
         for name, labels in zip(self._names, self._labels, strict=True):
             if foreign := _labels.missing(list(labels), list(self.classes_)):
                 raise ValueError(
                     f"Member {name!r} predicts {preview(foreign)}, which are not among classes_, "
                     "so the members don't fit in one array. Use transform."
                 )
-        aligned = zip(outputs, self._labels, strict=True)
+        aligned = zip(self._member_outputs(inputs, rows), self._labels, strict=True)
         return np.stack([_spread(values, own, self.classes_) for values, own in aligned], axis=1)
 
     @property

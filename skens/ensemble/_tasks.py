@@ -46,11 +46,11 @@ class Classifier(ClassifierMixin, BaseEnsemble):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probabilities, of shape (n_samples, n_classes), in the order of `classes_`."""
-        return self._predict(self._inputs(X))
+        return self._in_chunks(self._predict, X)
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label; for multi-label `y`, whether each is more likely than not."""
-        return self._decide(self._predict(self._inputs(X)))
+        return self._in_chunks(self._decided, X)
 
     def _decide(self, proba: np.ndarray) -> np.ndarray:
         if self._task == "multilabel":
@@ -80,7 +80,7 @@ class Regressor(RegressorMixin, BaseEnsemble):
 
     def predict(self, X: Any) -> np.ndarray:
         """The predictions, in the shape and units of the `y` given to `fit`."""
-        return self._decide(self._predict(self._inputs(X)))
+        return self._in_chunks(self._decided, X)
 
     def _decide(self, values: np.ndarray) -> np.ndarray:
         return values[:, 0] if self._y_form[0] == 1 else values

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,14 @@ from torch import nn
 from torch.utils.data import Subset
 
 from skens.nets._batches import Pairs, as_tensors, loader_options, needs_loader
+from skens.nets._cache import Snapshot, cached
 from skens.nets._head import Head, primary
 from skens.nets._inputs import Inputs
 from skens.nets._skorch import overridden
 from skens.nets._tensors import Cast, call, float_type
 
 _MOST_WIDENED_WEIGHTS = 2**21
+_MOST_KEPT_WEIGHTS = 2**19
 _WIDENED_BATCH = 1024
 _SLOW_IN_FLOAT64 = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
 
@@ -53,9 +57,31 @@ def in_target_units(net: NeuralNet, values: torch.Tensor) -> torch.Tensor:
     return values * values.new_tensor(net.target_scale_) + values.new_tensor(net.target_mean_)
 
 
+def prediction_device(net: NeuralNet, device: Any) -> torch.device:
+    """Where a net predicts, given None, a device, or a list of devices that it may stay on."""
+    own = torch.device(net.device or "cpu")
+    if not isinstance(device, list | tuple):
+        return own if device is None else torch.device(device)
+    return own if own in map(torch.device, device) else torch.device(device[0])
+
+
+def prediction_copy(module: nn.Module, device: torch.device) -> nn.Module:
+    """A small module's copy on `device`. On a CPU it is in float64.
+
+    In float32 a product's rounding depends on the batch that a row is in.
+    """
+    wide = torch.float64 if device.type == "cpu" else None
+    return copy.deepcopy(module).to(device, wide).eval()
+
+
+def is_light(net: NeuralNet) -> bool:
+    """Whether a net's module is so small that a copy of it is worth keeping between calls."""
+    return _is_dense(net, _MOST_KEPT_WEIGHTS)
+
+
 def _outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: Any) -> torch.Tensor:
     rows = np.arange(len(inputs)) if rows is None else rows
-    device = torch.device(device or net.device or "cpu")
+    device = prediction_device(net, device)
     with torch.no_grad():
         if "forward_iter" in vars(net):  # a scoring callback hands back what it has seen
             pieces = [primary(output) for output in net.forward_iter(inputs.source)]
@@ -75,24 +101,45 @@ def _module_outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: torch.dev
     def through(module: nn.Module, least_rows: int) -> list[Any]:
         cast = Cast(net.input_kinds_, float_type(module), device)
         batches = _batches(net, inputs, rows, cast, least_rows)
-        return [primary(call(module.eval(), X)).cpu() for X in batches]
+        return [primary(call(module, X)).cpu() for X in batches]
 
     module = net.module_
-    if device.type == "cpu" and not net.compile and _is_small_and_dense(module):
-        # In float32 a product's rounding depends on the batch that a row is in.
+    if device.type == "cpu" and _is_dense(net, _MOST_WIDENED_WEIGHTS):
         try:
-            return through(copy.deepcopy(module).to(device, torch.float64), _WIDENED_BATCH)
+            with _widened(net) as wide:
+                return through(wide, _WIDENED_BATCH)
         except (RuntimeError, TypeError):
             pass  # the module insists on its own type somewhere
     if device != torch.device(net.device or "cpu"):
         module = copy.deepcopy(module).to(device)
-    return through(module, 1)
+    return through(module.eval(), 1)
 
 
-def _is_small_and_dense(module: nn.Module) -> bool:
-    if any(isinstance(layer, _SLOW_IN_FLOAT64) for layer in module.modules()):
+@contextmanager
+def _widened(net: NeuralNet) -> Iterator[nn.Module]:
+    """A float64 copy of the net's module, which no other thread is using."""
+    module, cpu = net.module_, torch.device("cpu")
+
+    def make() -> tuple[Any, list[Snapshot]]:
+        snapshot = Snapshot([module])
+        return (prediction_copy(module, cpu), threading.Lock()), [snapshot]
+
+    if is_light(net):
+        kept, in_use = cached(net, module, make)
+        if in_use.acquire(blocking=False):
+            try:
+                yield kept
+            finally:
+                in_use.release()
+            return
+    yield prediction_copy(module, cpu)
+
+
+def _is_dense(net: NeuralNet, most_weights: int) -> bool:
+    module = net.module_
+    if net.compile or any(isinstance(layer, _SLOW_IN_FLOAT64) for layer in module.modules()):
         return False
-    return sum(weights.numel() for weights in module.parameters()) <= _MOST_WIDENED_WEIGHTS
+    return sum(weights.numel() for weights in module.parameters()) <= most_weights
 
 
 def _batches(

@@ -1,0 +1,201 @@
+"""Predict with like members in one stacked pass, wherever that gives each member's own result."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from skorch import NeuralNet
+from torch import nn
+
+from skens.nets._batches import loader_options, needs_loader
+from skens.nets._cache import Snapshot, cached
+from skens.nets._head import Head, primary
+from skens.nets._inputs import Inputs
+from skens.nets._predict import is_light, predict_scores, prediction_copy, prediction_device
+from skens.nets._skorch import overridden
+from skens.nets._tensors import Cast, call, float_type, map_tensors
+from skens.training._stack import FoldedStack, MappedStack, Stack, named_tensors
+
+_PREDICTING_METHODS = (
+    *("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step"),
+)
+_MODULE_STATE = frozenset(vars(nn.Module()))
+_TRIAL_ROWS = 3
+_MOST_MEMBERS = 64  # in a stack; with more, each would get too few rows for a fast product
+_CPU_VALUES = 2**17  # in a layer's output for one chunk, which then stays in the cache
+_DEVICE_VALUES = 2**24
+
+
+def stacked_outputs(
+    owner: Any, members: Sequence[Any], inputs: Inputs, rows: Any, device: Any, *, scores: bool
+) -> list[np.ndarray | None]:
+    """Each member's `predict`, or its `predict_scores`; None for those that must be run alone.
+
+    The stacks are kept for `owner` until a member changes.
+    """
+    outputs: list[Any] = [None] * len(members)
+    if inputs.is_dataset:
+        return outputs
+    rows = np.arange(len(inputs)) if rows is None else rows
+    key = (str(device), *members)
+    for places, stack in cached(owner, key, lambda: _stacks(members, inputs, rows, device)):
+        try:
+            outputs[places] = stack.outputs(inputs, rows, scores=scores)
+        except (RuntimeError, IndexError):
+            continue  # X does not suit the module, and each member's own error says it best
+    return outputs
+
+
+class _StackedNets:
+    """Like nets as one function. Threads take turns with it, a chunk at a time."""
+
+    def __init__(self, nets: Sequence[NeuralNet], stack: Stack, cast: Cast) -> None:
+        lead = nets[0]
+        self._stack, self._cast, self._lock = stack, cast, threading.Lock()
+        self._count, self._head = len(nets), Head(**lead.head_)
+        self._width = max(max(w.shape, default=1) for w in lead.module_.parameters())
+        self._most_rows = lead.get_params_for("iterator_valid").get("batch_size", -1)
+        self._scaling = None
+        if hasattr(lead, "target_scale_"):
+            pairs = np.array([[[net.target_scale_], [net.target_mean_]] for net in nets])
+            self._scaling = pairs[:, 0], pairs[:, 1]
+
+    def outputs(self, inputs: Inputs, rows: np.ndarray, *, scores: bool) -> np.ndarray:
+        """An array of shape (members, rows, outputs)."""
+        size, pieces = len(rows) if len(rows) == 1 else self._chunk_size(inputs, rows), []
+        for start in range(0, len(rows), size):
+            chunk = rows[start : start + size]
+            X = inputs.take(chunk, self._cast, keep=False)
+            with self._lock, torch.inference_mode():
+                output = _through(self._stack, X, self._count).double()
+                shape = (self._count, len(chunk)) + (-1,) * (not self._head.flat)
+                values = self._head.scores(output.reshape(shape))
+                pieces.append((values if scores else self._head.prediction(values)).cpu().numpy())
+        joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+        return joined if self._scaling is None else joined * self._scaling[0] + self._scaling[1]
+
+    def _chunk_size(self, inputs: Inputs, rows: np.ndarray) -> int:
+        # A layer may be applied at each position of a sequence, or of a row of indices.
+        is_matrix = self._cast.kinds == ("float",) and getattr(inputs.values, "ndim", 0) == 2
+        row_values = (
+            max(self._width, inputs.row_size) if is_matrix else self._width * inputs.row_size
+        )
+        budget = _CPU_VALUES if self._cast.device.type == "cpu" else _DEVICE_VALUES
+        size = max(16, budget // (self._count * row_values))
+        return size if self._most_rows == -1 else max(1, min(size, self._most_rows // self._count))
+
+
+def _through(stack: Stack, X: Any, count: int) -> torch.Tensor:
+    # Each member gets a copy, since a module may change its input in place.
+    return primary(stack(map_tensors(lambda x: x.expand(count, *x.shape).contiguous(), X)))
+
+
+def _stacks(
+    members: Sequence[Any], inputs: Inputs, rows: np.ndarray, device: Any
+) -> tuple[list[tuple[slice, _StackedNets]], list[Snapshot]]:
+    """The stacks that the members make, with their places, and all that these were made from."""
+    stacks, snapshots = [], []
+    for places in _like_members(members, lambda member: _design(member, inputs, device)):
+        nets = members[places]
+        parts = ("module_", "head_", "target_mean_", "target_scale_")
+        snapshot = Snapshot([getattr(net, part, None) for net in nets for part in parts], nets)
+        if not snapshot.complete:
+            continue
+        snapshots.append(snapshot)
+        if stack := _stack(nets, inputs, np.resize(rows[:_TRIAL_ROWS], _TRIAL_ROWS), device):
+            stacks.append((places, stack))
+    return stacks, snapshots
+
+
+def _like_members(members: Sequence[Any], design: Callable[[Any], Any]) -> Iterator[slice]:
+    """The runs of two or more members of one design, cut to at most `_MOST_MEMBERS`."""
+    start = 0
+    for kind, run in itertools.groupby(members, design):
+        count = len(list(run))
+        if kind is not None and count > 1:
+            ends = np.linspace(start, start + count, -(-count // _MOST_MEMBERS) + 1).astype(int)
+            yield from itertools.starmap(slice, itertools.pairwise(ends.tolist()))
+        start += count
+
+
+def _design(net: Any, inputs: Inputs, device: Any) -> Any:
+    """All that nets must share to be stacked, or None for a member that can't be."""
+    if (
+        not (isinstance(net, NeuralNet) and hasattr(net, "head_") and is_light(net))
+        or overridden(net, _PREDICTING_METHODS)
+        or callable(net.predict_nonlinearity)
+        or needs_loader(net, inputs, training=False)
+    ):
+        return None
+    layers = []
+    for name, layer in net.module_.named_modules(remove_duplicate=False):
+        state = vars(layer)
+        if any(state[key] for key in state if key.startswith("_forward") and "hooks" in key):
+            return None
+        settings = {key: _comparable(state[key]) for key in state.keys() - _MODULE_STATE}
+        layers.append((name, type(layer), settings))
+    shapes = [(name, t.shape, t.dtype) for name, t in named_tensors(net.module_).items()]
+    reading = (
+        net.input_kinds_,
+        loader_options(net, training=False),
+        prediction_device(net, device),
+    )
+    return layers, shapes, reading, net.head_, hasattr(net, "target_scale_")
+
+
+def _comparable(value: Any) -> Any:
+    """`value` in a form whose `==` gives one answer."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.dtype, value.tolist()
+    if isinstance(value, dict):
+        return {key: _comparable(item) for key, item in value.items()}
+    return [_comparable(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _stack(
+    nets: Sequence[NeuralNet], inputs: Inputs, rows: np.ndarray, device: Any
+) -> _StackedNets | None:
+    """The nets in the fastest stack that gives their own outputs on `rows`, if any does."""
+    where = prediction_device(nets[0], device)
+    try:
+        modules = [prediction_copy(net.module_, where) for net in nets]
+        cast = Cast(nets[0].input_kinds_, float_type(modules[0]), where)
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*performance drop")  # vmap would loop
+            stack = _tried(modules, inputs.take(rows, cast, keep=False))
+    except Exception:  # whatever a module does in a stack, it can still be run alone
+        predict_scores(nets[0], inputs, rows, device)  # raises if X is at fault, not the module
+        return None
+    return None if stack is None else _StackedNets(nets, stack, cast)
+
+
+def _tried(modules: Sequence[nn.Module], X: Any) -> Stack | None:
+    untouched = Snapshot(modules[:1])
+    expected = torch.stack([primary(call(m, map_tensors(torch.clone, X))) for m in modules])
+    if not untouched.holds():  # its forward keeps state, which each member needs its own of
+        return None
+    # The stack is shown one row less, so that a result that depends on the batch differs.
+    X, expected = map_tensors(lambda x: x[:-1], X), expected[:, :-1]
+    tolerance = 1e3 * torch.finfo(expected.dtype).eps * float(expected.abs().max())
+
+    def verified(kind: type[Stack]) -> Stack | None:
+        stack = kind(modules)
+        stack.train(False)
+        found = _through(stack, X, len(modules))
+        same = found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance)
+        return stack if same else None
+
+    # vmap goes first, since it refuses a forward that branches on values. No trial could show that.
+    mapped = verified(MappedStack)
+    if mapped is None or not FoldedStack.can_hold(modules):
+        return mapped
+    try:
+        return verified(FoldedStack) or mapped
+    except (RuntimeError, AttributeError, ValueError, IndexError, TypeError, AssertionError):
+        return mapped  # forward reads a layer's weights, or counts on the number of rows
