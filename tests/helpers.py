@@ -1,6 +1,7 @@
 """Modules and nets as users write them, and the ensembles found by discovery."""
 
 import inspect
+import os
 
 import pytest
 import torch
@@ -98,6 +99,17 @@ class Recorder(Callback):
         (self.batches_ if training else self.valid_).append(batch)
         if training:
             self.rates_.append([group["lr"] for group in net.optimizer_.param_groups])
+
+
+class Placed(NeuralNetClassifier):
+    """A net that notes where it was last trained, and can still be stacked."""
+
+    def on_train_end(self, net, **kwargs):
+        self.place_ = {"process": os.getpid(), "threads": torch.get_num_threads()}
+
+
+def places_of(ensemble):
+    return [net.place_ for net in ensemble.estimators_]
 
 
 def recorder_of(net):

@@ -15,9 +15,10 @@ from sklearn.base import TransformerMixin, is_classifier
 from sklearn.utils import Bunch, get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from skens._checks import check_device, check_option, check_positive, fresh_fit, is_number
+from skens._checks import check_option, check_positive, fresh_fit, is_number
 from skens._features import check_input_features
 from skens.ensemble._crew import Crew
+from skens.ensemble._devices import check_devices
 from skens.ensemble._params import MemberParams
 from skens.ensemble._restart import check_reinitialize, warn_if_alike
 from skens.ensemble._stacked import stacked_outputs
@@ -54,6 +55,7 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
     vectorize: bool | str = "auto"
     warm_start: bool = False
     device: Any = None
+    mixed_precision: bool | str = False
     n_jobs: int | None = None
     random_state: Any = None
     verbose: int = 0
@@ -174,7 +176,7 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
         check_option("vectorize", self.vectorize, ["auto", True, False])
         check_option("warm_start", self.warm_start, [True, False])
         check_positive("verbose", self.verbose, integer=True, also=[0, False, True])
-        check_device(self.device)
+        check_devices(self.device)
         if self.n_jobs is not None and not (is_number(self.n_jobs, integer=True) and self.n_jobs):
             raise ValueError(
                 f"n_jobs={self.n_jobs!r} is not valid. Set it to a number of workers, to -1 for "
@@ -239,7 +241,7 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
     def _prediction_device(self) -> Any:
         """`device`; or the members' own, if they were loaded on a machine that lacks it."""
         try:
-            check_device(self.device)
+            check_devices(self.device)
         except ValueError:
             return None
         return self.device

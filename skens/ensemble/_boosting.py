@@ -15,6 +15,7 @@ from skorch import NeuralNet
 from skens._checks import check_positive, is_number
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._crew import Crew
+from skens.ensemble._devices import check_one_device
 from skens.ensemble._docs import PARTS as _SHARED
 from skens.ensemble._finished import Finished
 from skens.ensemble._stopping import Watch, hold_out, uses_absolute_error
@@ -110,6 +111,7 @@ class Boosting(BaseEnsemble):
 
     def _check_params(self) -> None:
         super()._check_params()
+        check_one_device(self, "trains each member on the errors of those before it")
         if not (is_number(self.shrinkage_rate) and 0 < self.shrinkage_rate <= 1):
             raise ValueError(
                 f"shrinkage_rate={self.shrinkage_rate!r} is not valid. Give a number in (0, 1]."

@@ -12,12 +12,14 @@ from sklearn.base import clone
 from skorch import NeuralNet
 from skorch.callbacks import Checkpoint, TrainEndCheckpoint
 
+from skens.ensemble._devices import listed_devices
 from skens.ensemble._restart import Restart
 from skens.ensemble._templates import Template
 from skens.nets._data import Data
 from skens.nets._plan import Plan
+from skens.nets._precision import check_precision
 from skens.nets._seeds import derive, draw_seeds
-from skens.nets._skorch import move, unfitted_copy
+from skens.nets._skorch import unfitted_copy
 from skens.training._foreign import check_foreign, why_foreign
 from skens.training._jobs import Job, Trained, train
 
@@ -33,6 +35,9 @@ class Crew:
         self.templates, self.data, self.partial = templates, data, partial
         self._ensemble, self._seed = ensemble, seed
         self.reasons: list[str | None] = []  # for each trained member, why it was not stacked
+        self._precision = check_precision(ensemble.mixed_precision)
+        if self._precision is not None:
+            _check_can_mix(templates, ensemble.mixed_precision)
 
     def new(
         self, index: int, plan: Plan, rows: np.ndarray | None = None, fold: int | None = None
@@ -61,13 +66,13 @@ class Crew:
         self, member: Any, index: int, plan: Plan, rows: Any = None, fold: int | None = None
     ) -> Job:
         """The job that trains a fitted member further, in place."""
-        if isinstance(member, NeuralNet):
-            device = self._ensemble.device or self.templates[index].estimator.device
-            move(member, device or "cpu")
-            if self.partial:
-                _follow_changes(member, self.templates[index].estimator)
         job = self._job(member, index, fold, plan, rows)
         job.resume = True
+        if isinstance(member, NeuralNet):
+            template = self.templates[index].estimator
+            job.device = template.device or "cpu"  # unless the ensemble names one
+            if self.partial:
+                _follow_changes(member, template)
         return job
 
     def _random_state(self, index: int, fold: int | None) -> int:
@@ -83,7 +88,10 @@ class Crew:
         if why_foreign(estimator):
             check_foreign(name, estimator, self.data)
         (seed,) = draw_seeds(self._random_state(index, fold), 1)
-        return Job(name, estimator, id(template.estimator), seed, plan, rows, partial=self.partial)
+        kind, precision = id(template.estimator), self._precision
+        return Job(
+            name, estimator, kind, seed, plan, rows, partial=self.partial, precision=precision
+        )
 
     def check_plan(self, estimator: Any, plan: Plan) -> None:
         """Refuse an estimator that can't be made to follow the plan."""
@@ -95,8 +103,6 @@ class Crew:
 
     def _new_net(self, template: NeuralNet, name: str) -> NeuralNet:
         net = unfitted_copy(template)
-        if self._ensemble.device is not None:
-            net.device = self._ensemble.device
         net.verbose = int(self._ensemble.verbose > 1)
         _separate_checkpoints(net, name)
         return net
@@ -111,9 +117,21 @@ class Crew:
             n_jobs=ensemble.n_jobs,
             verbose=ensemble.verbose,
             reason=lone,
+            devices=listed_devices(ensemble.device),
         )
         self.reasons += [result.reason for result in results]
         return results
+
+
+def _check_can_mix(templates: list[Template], value: Any) -> None:
+    """Refuse mixed precision where a net, or the whole ensemble, would train without it."""
+    nets = [each.estimator for each in templates if isinstance(each.estimator, NeuralNet)]
+    reasons = [why_foreign(net) for net in nets] if nets else ["no member is a net that trains"]
+    if reason := next(filter(None, reasons), None):
+        raise ValueError(
+            f"mixed_precision={value!r} applies to the training steps that the ensemble runs for "
+            f"its nets, but {reason}. Set mixed_precision=False."
+        )
 
 
 def _follow_changes(member: NeuralNet, template: NeuralNet) -> None:

@@ -43,13 +43,18 @@ reinitialize : bool or list of str, optional
     warns where members would start alike.
 vectorize : bool or "auto", default="auto"
     "auto" trains the members in one stacked pass where it can, and else one by one through skorch.
-    True raises if it can't; False never tries.
+    True raises if it can't; False never tries, in prediction either.
 warm_start : bool, default=False
     Whether `fit` keeps the fitted members, and adds to them up to `n_estimators`.
-device : str or torch.device, optional
-    Where the members train. By default, the net's own device.
+device : str, torch.device or list of those, optional
+    Where the members train and predict. By default, the net's own device. Networks that train
+    independently are spread over a list, in a process for each device; other strategies refuse one.
+mixed_precision : bool or "bfloat16", default=False
+    Whether the nets' forward passes in training run in bfloat16. Weights, losses and predictions
+    keep their precision.
 n_jobs : int, optional
-    The number of workers that share the members, where these train independently.
+    The number of workers that share the members, where these train independently. Under
+    ``joblib.parallel_config(backend="dask")`` they are the cluster's, and by default all of them.
 random_state : int or RandomState, optional
     Seeds every member. By default the net's own `random_state`, if it has one.
 verbose : int, default=0

@@ -11,6 +11,7 @@ import torch
 from skens._docs import documented
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._crew import Crew
+from skens.ensemble._devices import check_one_device
 from skens.ensemble._docs import PARTS as _PARTS
 from skens.ensemble._finished import Finished
 from skens.ensemble._tasks import Classifier, Regressor
@@ -35,6 +36,10 @@ class _LossOfMean(Plan):
 
 
 class _Fusion(BaseEnsemble):
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_one_device(self, "trains them all in one step, by one loss")
+
     def _fit_members(self, crew: Crew, earlier: Any) -> None:
         kept = earlier.estimators_ if earlier else []
         plan = _LossOfMean(Finished(kept, crew.data.inputs))

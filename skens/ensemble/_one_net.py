@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 
 from skens.ensemble._crew import Crew
+from skens.ensemble._devices import check_one_device
 from skens.ensemble._standalone import Standalone, Team
 from skens.nets._plan import Plan
 from skens.nets._skorch import fitted_copy, move
@@ -25,6 +26,8 @@ class OneNet(Standalone):
         return [crew.new(0, plan, team.rows, team.fold) for team in teams]
 
     def _grow(self, crew: Crew, teams: list[Team]) -> None:
+        if len(teams) == 1:
+            check_one_device(self, "without folds takes them all from one net")
         for had in sorted({len(team.members) for team in teams} - {self.n_estimators}):
             own = [team for team in teams if len(team.members) == had]
             plan = self._cycles(self.n_estimators - had)

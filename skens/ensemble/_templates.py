@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +58,8 @@ def read_templates(ensemble: Any) -> list[Template]:
         )
     names = [name for name, _ in pairs]
     parameters = ensemble.get_params(deep=False)
-    if bad := [n for n in names if "__" in n or names.count(n) > 1 or n in parameters]:
+    counts = Counter(names)
+    if bad := [n for n in names if "__" in n or counts[n] > 1 or n in parameters]:
         raise ValueError(
             f"The member names {preview(bad)} are not valid. Give each member a name of its own, "
             f"without '__', that is not a parameter of {whom}."

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from joblib import effective_n_jobs
-from sklearn.utils.parallel import Parallel, delayed
 from skorch import NeuralNet
 
 from skens.nets._data import Data
 from skens.nets._plan import Plan
 from skens.nets._run import Run, draw_generator
-from skens.nets._skorch import from_state
+from skens.nets._skorch import from_state, move
 from skens.training._foreign import fit_foreign, why_foreign
 from skens.training._paths import Task, choose_path
+from skens.training._workers import GENERATORS, Workers
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Job:
     resume: bool = False
     partial: bool = False
     restart: Any = None  # what resets a new module's weights
+    precision: str | None = None
+    device: Any = None  # where a net trains; by default, on its own device
 
 
 class Trained(NamedTuple):
@@ -52,8 +56,13 @@ def train(
     n_jobs: int | None,
     verbose: int,
     reason: str | None = None,
+    devices: Sequence[Any] = (),
 ) -> list[Trained]:
-    """Run the jobs, with like nets stacked unless `vectorize`, the nets or a `reason` forbid it."""
+    """Run the jobs, with like nets stacked unless `vectorize`, the nets or a `reason` forbid it.
+
+    Jobs that are independent are cut into shares, one for each worker and at least one for each of
+    `devices`. A share's like nets are stacked.
+    """
     kinds: dict[Any, list[int]] = {}
     for index, job in enumerate(jobs):
         kinds.setdefault(job.kind, []).append(index)
@@ -63,17 +72,31 @@ def train(
     }
     if vectorize is True:
         _insist(next(filter(None, reasons.values()), None))
-    n_workers = 1 if jobs and jobs[0].plan.together else min(effective_n_jobs(n_jobs), len(jobs))
-    if n_workers <= 1:
-        return _train_here(jobs, data, reasons, vectorize, verbose)
-    shares = np.array_split([index for own in kinds.values() for index in own], n_workers)
-    packed = [replace(job, estimator=_Packed.pack(job.estimator)) for job in jobs]
-    results = Parallel(n_workers)(
-        delayed(_train_in_worker)([packed[i] for i in share], data, reasons, vectorize, verbose)
-        for share in shares
-    )
-    by_index = dict(zip(np.concatenate(shares), (t for own in results for t in own), strict=True))
-    return [_map_nets(by_index[index], _Packed.unpack) for index in range(len(jobs))]
+    settings: dict[str, Any] = {"reasons": reasons, "vectorize": vectorize, "verbose": verbose}
+    if len(jobs) <= 1 or jobs[0].plan.together:
+        return _train_here(_placed(jobs, devices, 0), data, **settings)
+    workers = Workers(n_jobs, default=max(1, len(devices)))
+    order = [index for own in kinds.values() for index in own]
+    parts = np.array_split(order, min(len(jobs), max(workers.count, len(devices))))
+    shares = [_placed([jobs[i] for i in part], devices, n) for n, part in enumerate(parts)]
+    if workers.elsewhere:
+        packed = [[replace(j, estimator=_Packed.pack(j.estimator)) for j in own] for own in shares]
+        done = workers.map(functools.partial(_train_in_worker, **settings), packed, data)
+        results = [_map_nets(trained, _Packed.unpack) for own in done for trained in own]
+    else:
+        results = [trained for share in shares for trained in _train_here(share, data, **settings)]
+    return [results[position] for position in np.argsort(order)]
+
+
+def _placed(jobs: Sequence[Job], devices: Sequence[Any], share: int) -> Sequence[Job]:
+    """The jobs of a share, on its device."""
+    if not devices:
+        return jobs
+    plans = {id(job.plan): job.plan for job in jobs}
+    if len(devices) > 1:  # a plan may keep tensors on the device that it runs on
+        plans = copy.deepcopy(plans)
+    device = devices[share % len(devices)]
+    return [replace(job, device=device, plan=plans[id(job.plan)]) for job in jobs]
 
 
 def _ruled_out(job: Job, n_alike: int, n_kinds: int, vectorize: bool | str) -> str | None:
@@ -99,22 +122,26 @@ def _insist(reason: str | None) -> None:
 def _train_here(
     jobs: Sequence[Job], data: Data, reasons: dict[Any, Any], vectorize: bool | str, verbose: int
 ) -> list[Trained]:
-    # Every net is set up, and so checked, before any is trained.
-    runs = {
-        i: _run(job, data, jobs) for i, job in enumerate(jobs) if not why_foreign(job.estimator)
-    }
+    for job in jobs:
+        _move_to_device(job)
     reasons = dict(reasons)
-    tasks: list[Task] = []
-    for kind in dict.fromkeys(jobs[index].kind for index in runs):
-        alike = [run for index, run in runs.items() if jobs[index].kind == kind]
-        own, reasons[kind] = choose_path(alike, reasons[kind], insist=vectorize is True)
-        tasks += own
-        if vectorize is True:
-            _insist(reasons[kind])
-    for members, task in tasks:
-        start = time.perf_counter()
-        task()
-        _report(verbose, [run.name for run in members], start)
+    nets = {i: job for i, job in enumerate(jobs) if not why_foreign(job.estimator)}
+    with GENERATORS if nets else contextlib.nullcontext():
+        # Every net is set up, and so checked, before any is trained.
+        runs = {index: _run(job, data, jobs) for index, job in nets.items()}
+        kinds: dict[Any, list[Run]] = {}
+        for index, run in runs.items():
+            kinds.setdefault(jobs[index].kind, []).append(run)
+        tasks: list[Task] = []
+        for kind, alike in kinds.items():
+            own, reasons[kind] = choose_path(alike, reasons[kind], insist=vectorize is True)
+            tasks += own
+            if vectorize is True:
+                _insist(reasons[kind])
+        for members, task in tasks:
+            start = time.perf_counter()
+            task()
+            _report(verbose, [run.name for run in members], start)
 
     results = []
     for index, job in enumerate(jobs):
@@ -131,6 +158,15 @@ def _train_here(
     return results
 
 
+def _move_to_device(job: Job) -> None:
+    if job.device is None or not isinstance(job.estimator, NeuralNet):
+        return
+    if job.resume:
+        move(job.estimator, job.device)
+    else:
+        job.estimator.device = job.device
+
+
 def _run(job: Job, data: Data, jobs: Sequence[Job]) -> Run:
     return Run(
         job.estimator,
@@ -143,6 +179,7 @@ def _run(job: Job, data: Data, jobs: Sequence[Job]) -> Run:
         partial=job.partial,
         restart=job.restart,
         split_seed=jobs[0].seed if job.plan.together else None,
+        precision=job.precision,
     )
 
 
@@ -173,7 +210,7 @@ def _map_nets(trained: Trained, function: Callable[[Any], Any]) -> Trained:
     return trained._replace(estimator=function(trained.estimator), kept=kept)
 
 
-def _train_in_worker(jobs: Sequence[Job], *arguments: Any) -> list[Trained]:
+def _train_in_worker(jobs: Sequence[Job], data: Data, **settings: Any) -> list[Trained]:
     for job in jobs:
         job.estimator = _Packed.unpack(job.estimator)
-    return [_map_nets(trained, _Packed.pack) for trained in _train_here(jobs, *arguments)]
+    return [_map_nets(trained, _Packed.pack) for trained in _train_here(jobs, data, **settings)]
