@@ -1,6 +1,6 @@
 """Fast neural network ensembles and Wasserstein combiners for scikit-learn."""
 
-from skens import nets, transport
+from skens import costs, nets, transport
 from skens.combine import (
     ArithmeticCombiner,
     GeometricCombiner,
@@ -56,6 +56,7 @@ __all__ = [
     "VotingClassifier",
     "VotingRegressor",
     "WassersteinCombiner",
+    "costs",
     "nets",
     "transport",
 ]

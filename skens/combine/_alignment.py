@@ -6,30 +6,36 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from skens._checks import preview, suggestion
 from skens.combine import _labels
 from skens.combine._layout import Member, title
+from skens.combine._links import Link, MissingCostError
+from skens.costs import Cost, Similarity
+from skens.costs._matrices import Labelled
+from skens.costs._names import as_labels, is_frame
+from skens.transport import Kernel
 from skens.transport._barycenter import is_list_of_matrices
+from skens.transport._kernels import as_cost
 
 
-class MissingCostError(ValueError):
-    """A member predicts labels that are not targets, and nothing says how they relate."""
+class Targets(NamedTuple):
+    """What the members are linked to."""
+
+    labels: list[Any]
+    ordered: bool  # whether the user gave this order, so that unnamed columns follow it
+    learned: bool  # whether a member may lack a cost, since it will be learned
 
 
-class Link(NamedTuple):
-    """How one member's labels relate to the targets. Exactly one field is set."""
-
-    matrix: Any  # the cost or kernel, in the order of the member's columns and of the targets
-    positions: np.ndarray | None  # for each of the member's labels, the target that it is
-
-
-def _is_labelled(matrix: Any) -> bool:
-    return hasattr(matrix, "index") and hasattr(matrix, "columns")
+def axes_of(matrix: Any) -> Any:
+    """The labels of a matrix's rows and of its columns, or None if it has none."""
+    if isinstance(matrix, Labelled):
+        return None if matrix.labels is None else (matrix.labels.tolist(), matrix.targets.tolist())
+    return (list(matrix.index), list(matrix.columns)) if is_frame(matrix) else None
 
 
-def _shape(name: str, matrix: Any) -> tuple[int, int]:
+def shape_of(name: str, matrix: Any) -> tuple[int, int]:
+    """The shape of a cost or kernel."""
     try:
         shape = tuple(matrix.shape if hasattr(matrix, "shape") else np.shape(matrix))
     except ValueError:  # rows of unequal length
@@ -46,7 +52,7 @@ def listed_sizes(name: str, given: Any) -> list[int] | None:
     """The members' sizes according to a list with a matrix for each, or None."""
     if isinstance(given, Mapping) or not is_list_of_matrices(given):
         return None
-    shapes = [None if matrix is None else _shape(name, matrix) for matrix in given]
+    shapes = [None if matrix is None else shape_of(name, matrix) for matrix in given]
     n_targets = next((shape[1] for shape in shapes if shape), None)
     if n_targets is None:
         return None
@@ -87,8 +93,8 @@ def with_plain_labels(
     if names is None or members[0].labels is not None or list(names) == list(range(len(names))):
         return members
     vocabulary = set(_labels.keys(known))
-    for matrix in filter(_is_labelled, matrices):
-        vocabulary.update(_labels.keys(matrix.index), _labels.keys(matrix.columns))
+    for index, columns in filter(None, map(axes_of, matrices)):
+        vocabulary.update(_labels.keys(index), _labels.keys(columns))
     texts = _labels.keys(names)
     blocks = [[texts[column] for column in member.columns] for member in members]
     repeated = len(blocks) > 1 and all(set(block) == set(blocks[0]) for block in blocks)
@@ -109,65 +115,8 @@ def _label_at_end(text: str, vocabulary: set[str]) -> str | None:
     return next((ending for ending in endings if ending in vocabulary), None)
 
 
-def find_targets(
-    name: str, matrices: list[Any], members: Sequence[Member], classes: Any, seen: Any
-) -> np.ndarray:
-    """The target labels, in the order of unlabelled columns. `seen` holds y's labels, or None."""
-    labelled = next(filter(_is_labelled, matrices), None)
-    if classes is not None:
-        if np.ndim(classes) != 1 or not len(classes):
-            raise ValueError(f"classes={classes!r} is not valid. Give a list of the target labels.")
-        targets, source = np.asarray(classes), "classes"
-    elif labelled is not None:
-        targets, source = np.sort(np.array(list(labelled.columns))), f"the columns of {name}"
-    else:
-        targets, source = _implied_targets(name, matrices, members, seen), "the members' labels"
-    _labels.check_distinct(list(targets), source)
-    if seen is None:
-        return targets
-    if unknown := _labels.missing(seen, list(targets)):
-        raise ValueError(
-            f"y holds the labels {preview(unknown)}, which are not among {source}, "
-            f"{preview(targets)}. Add them there, or drop those rows."
-            f"{_labels.near_misses(unknown, list(targets))}"
-        )
-    return _typed_like(targets, seen, reorder=classes is None)
-
-
-def _typed_like(targets: np.ndarray, seen: np.ndarray, *, reorder: bool) -> np.ndarray:
-    """The targets in y's type, so that predictions can be compared with y."""
-    if len(targets) == len(seen):
-        typed = seen[_labels.positions(list(targets), list(seen))]
-    elif seen.dtype.kind in "OU":
-        typed = targets.astype(str).astype(seen.dtype if seen.dtype == object else str)
-    elif targets.dtype.kind in "OU":
-        typed = np.array(_labels.from_text(list(targets)))
-    else:
-        typed = targets
-    return np.sort(typed) if reorder else typed
-
-
-def _implied_targets(
-    name: str, matrices: list[Any], members: Sequence[Member], seen: Any
-) -> np.ndarray:
-    # The members without a cost predict the targets themselves.
-    direct = [m.labels for m, matrix in zip(members, matrices, strict=True) if matrix is None]
-    named = [labels for labels in direct if labels is not None]
-    if named and (seen is None or not any(_labels.missing(seen, labels) for labels in named)):
-        union = {_labels.key(label): label for labels in named for label in labels}
-        return np.sort(np.array(_labels.from_text(list(union.values()))))
-    if seen is not None:
-        return seen
-    given = next((matrix for matrix in matrices if matrix is not None), None)
-    n_targets = len(members[0].columns) if given is None else _shape(name, given)[1]
-    shared = members[0].labels
-    if shared and len(shared) == n_targets and all(member.labels == shared for member in members):
-        return np.sort(np.array(_labels.from_text(shared)))
-    return np.arange(n_targets)
-
-
 def link_members(
-    name: str, matrices: list[Any], members: Sequence[Member], targets: np.ndarray
+    name: str, matrices: list[Any], members: Sequence[Member], targets: Targets
 ) -> list[Link]:
     """Each member's link. Members with one matrix and the same labels share the same object."""
     made: dict[Any, Link] = {}
@@ -177,31 +126,61 @@ def link_members(
         if identity not in made:
             who = title(index, member.name)
             if matrix is None:
-                made[identity] = Link(None, _positions(who, member, list(targets)))
+                made[identity] = Link.direct(_positions(who, member, targets), len(targets.labels))
+            elif axes_of(matrix):
+                made[identity] = Link(_by_label(name, matrix, who, member, targets))
             else:
-                align = _by_label if _is_labelled(matrix) else _by_position
-                made[identity] = Link(align(name, matrix, who, member, list(targets)), None)
+                made[identity] = Link(_by_position(name, matrix, who, member, targets.labels))
         links.append(made[identity])
     return links
 
 
-def _positions(who: str, member: Member, targets: list[Any]) -> np.ndarray:
-    fix = "Give it a cost, with a row for each of its labels and a column for each target"
+def labels_of(
+    members: Sequence[Member], links: Sequence[Link], targets: np.ndarray
+) -> list[np.ndarray]:
+    """The labels of each member's columns, or else their positions."""
+    found = []
+    for member, link in zip(members, links, strict=True):
+        labels = getattr(link.relation, "labels", None)
+        if link.positions is not None:
+            labels = targets[link.positions]
+        elif labels is None and member.labels is not None:
+            labels = as_labels("X", member.labels)
+        found.append(np.arange(len(member.columns)) if labels is None else labels)
+    return found
+
+
+def _positions(who: str, member: Member, targets: Targets) -> np.ndarray:
+    labels, count = targets.labels, len(member.columns)
+    fix = (
+        "Give it a cost, with a row for each of its labels and a column for each target, or learn "
+        "one with learn_cost=True"
+    )
     if member.labels is None:
-        if len(member.columns) != len(targets):
+        if count != len(labels) and not targets.learned:
             raise MissingCostError(
-                f"By the layout of X, {who} predicts {len(member.columns)} labels, but there are "
-                f"{len(targets)} targets, {preview(targets)}. {fix}; or, if y lacks some labels, "
-                "list them all in classes=."
+                f"By the layout of X, {who} predicts {count} labels, but there are {len(labels)} "
+                f"targets, {preview(labels)}. {fix}; or, if y lacks some labels, list them all in "
+                "classes=."
             )
-        return np.arange(len(targets))
-    if unknown := _labels.missing(member.labels, targets):
+        return np.arange(count) if count == len(labels) else np.full(count, -1)
+    if (unknown := _labels.missing(member.labels, labels)) and not targets.learned:
         raise MissingCostError(
-            f"The labels {preview(unknown)} of {who} are not among the targets {preview(targets)}. "
-            f"{fix}, as in WassersteinCombiner(cost={{{member.name or 'name'!r}: cost}})."
-            f"{_labels.near_misses(unknown, targets)}"
+            f"The labels {preview(unknown)} of {who} are not among the targets {preview(labels)}. "
+            f"{fix}. For example: WassersteinCombiner(cost={{{member.name or 'name'!r}: cost}})."
+            f"{_labels.near_misses(unknown, labels)}"
         )
-    return _labels.positions(member.labels, targets)
+    positions = _labels.positions(member.labels, [*labels, *unknown])
+    return np.where(positions < len(labels), positions, -1)
+
+
+def _as_relation(name: str, matrix: Any) -> Any:
+    """A matrix as a cost or as a kernel: by its own kind if it has one, else by its parameter."""
+    if isinstance(matrix, Labelled) or (name == "kernel" and isinstance(matrix, Kernel)):
+        return matrix
+    if name == "kernel":
+        return Similarity(matrix)
+    return Cost(as_cost(matrix))  # which refuses a sparse matrix: its zeros could mean two things
 
 
 def _check_rows(name: str, n_rows: int, who: str, member: Member) -> None:
@@ -214,7 +193,7 @@ def _check_rows(name: str, n_rows: int, who: str, member: Member) -> None:
 
 
 def _by_position(name: str, matrix: Any, who: str, member: Member, targets: list[Any]) -> Any:
-    n_rows, n_columns = _shape(name, matrix)
+    n_rows, n_columns = shape_of(name, matrix)
     _check_rows(name, n_rows, who, member)
     if n_columns != len(targets):
         raise ValueError(
@@ -229,35 +208,52 @@ def _by_position(name: str, matrix: Any, who: str, member: Member, targets: list
             f"{preview(wanted)}, so the rows of {name} could follow either. Give {name} as a "
             "DataFrame with labels."
         )
-    return matrix
+    return _as_relation(name, matrix)
 
 
-def _by_label(name: str, frame: Any, who: str, member: Member, targets: list[Any]) -> Any:
-    index, columns = list(frame.index), list(frame.columns)
+def _by_label(name: str, matrix: Any, who: str, member: Member, targets: Targets) -> Any:
+    index, columns = axes_of(matrix)
     _labels.check_distinct(index, f"the index of {name}")
     _labels.check_distinct(columns, f"the columns of {name}")
-    if member.labels is None:
-        _check_rows(name, len(index), who, member)
-        if not _labels.is_sorted(index):
-            raise ValueError(
-                f"The index of {name}, {preview(index)}, is not sorted, and X has no names to tell "
-                f"the order of {who}'s columns. If they are sorted, as scikit-learn's are, pass "
-                f"{name}.sort_index(); or else name the columns of X 'member__label'."
-            )
-    labels = index if member.labels is None else member.labels
-    for wanted, found, part in ((labels, index, "row"), (targets, columns, "column")):
+    labels = member.labels or _order_of_unnamed(name, matrix, who, member, targets)
+    for wanted, found, part in ((labels, index, "row"), (targets.labels, columns, "column")):
         if absent := _labels.missing(wanted, found):
             raise ValueError(
                 f"The {name} of {who} has no {part} for {preview(absent)}; its {part}s are "
                 f"{preview(found)}. Give it a row for each of the member's labels and a column for "
                 f"each target.{_labels.near_misses(absent, found)}"
             )
-    rows, wanted_columns = _labels.positions(labels, index), _labels.positions(targets, columns)
-    return frame.to_numpy()[np.ix_(rows, wanted_columns)]
+    rows, chosen = _labels.positions(labels, index), _labels.positions(targets.labels, columns)
+    if isinstance(matrix, Labelled):
+        return matrix._take(rows, chosen)
+    return _as_relation(name, matrix.to_numpy()[np.ix_(rows, chosen)])
 
 
-def selection(positions: np.ndarray, n_targets: int) -> Any:
-    """The sparse matrix with a 1 from each of a member's labels to the same target."""
-    n_labels = len(positions)
-    entries = (np.ones(n_labels), (np.arange(n_labels), positions))
-    return sparse.csr_array(entries, shape=(n_labels, n_targets))
+def _order_of_unnamed(
+    name: str, matrix: Any, who: str, member: Member, targets: Targets
+) -> list[Any]:
+    """The labels of a member's unnamed columns, where they can be known."""
+    index, _ = axes_of(matrix)
+    is_ours = isinstance(matrix, Labelled)
+    if is_ours and len(index) > len(member.columns):
+        raise ValueError(
+            f"{name} has rows for {len(index)} labels, and X has no names to tell which "
+            f"{len(member.columns)} of them {who} predicts. Pass {name}.for_labels(its labels), or "
+            "name the columns of X 'member__label'."
+        )
+    _check_rows(name, len(index), who, member)
+    if is_ours and matrix._in_column_order:
+        return index
+    own, wanted = _labels.keys(index), _labels.keys(targets.labels)
+    in_order = _labels.is_sorted(index)
+    if targets.ordered and sorted(own) == sorted(wanted) and (is_ours or in_order or own == wanted):
+        return targets.labels
+    if not in_order:
+        fix = f"pass {name}.for_labels(its labels, in the order of its columns)"
+        if not is_ours:
+            fix = f"if they are sorted, as scikit-learn's are, pass {name}.sort_index()"
+        raise ValueError(
+            f"The index of {name}, {preview(index)}, is not sorted, and X has no names to tell the "
+            f"order of {who}'s columns. Name them 'member__label', or {fix}."
+        )
+    return index

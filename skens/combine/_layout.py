@@ -13,7 +13,7 @@ from skens.combine._labels import check_distinct
 SUM_TOLERANCE = 0.05  # wide enough for rounded files, too narrow for a wrong layout
 LAYOUT_HINT = (
     "Give one member's probabilities after another's, each summing to 1, and set member_sizes if "
-    "the members differ in size."
+    "the members differ in size. For an independent score per label, set multilabel=True."
 )
 
 
@@ -37,11 +37,13 @@ def find_members(
     member_sizes: Any,
     depth: int | None,
     cost_sizes: list[int] | None,
+    free_sizes: Sequence[int] | None = None,
 ) -> list[Member]:
     """The members of a table, from the most reliable evidence that there is.
 
     `sample` holds some of its rows, `names` its column names, `depth` the last axis of a 3-D table,
-    and `cost_sizes` the number of rows of each cost in a list.
+    and `cost_sizes` the number of rows of each cost in a list. Where blocks need not sum to 1,
+    `free_sizes` holds what else is known of the size that every member has.
     """
     width = sample.shape[1]
     stated = _stated_sizes(member_sizes, width)
@@ -50,15 +52,41 @@ def find_members(
         members = _consecutive([depth] * (width // depth))
     if members is not None:
         found = [len(member.columns) for member in members]
-        if stated is not None and stated != found:
-            raise ValueError(
-                f"member_sizes={member_sizes!r}, but the {'names' if depth is None else 'axes'} of "
-                f"X give the sizes {found}. Leave member_sizes out."
-            )
+        check_sizes(member_sizes, found, "names" if depth is None else "axes")
         return members
     if stated is None and cost_sizes is not None and sum(cost_sizes) == width:
         stated = cost_sizes
+    if stated is None and free_sizes is not None:
+        stated = _independent_sizes(width, cost_sizes, free_sizes)
     return _consecutive(stated or _equal_sizes(sample, cost_sizes))
+
+
+def check_sizes(member_sizes: Any, found: list[int], source: str) -> None:
+    """Refuse a `member_sizes` that disagrees with the sizes that X itself gives."""
+    if _stated_sizes(member_sizes, sum(found)) not in (None, found):
+        raise ValueError(
+            f"member_sizes={member_sizes!r}, but the {source} of X give the sizes {found}. Leave "
+            "member_sizes out."
+        )
+
+
+def _independent_sizes(width: int, cost_sizes: list[int] | None, sizes: Sequence[int]) -> list[int]:
+    if cost_sizes is not None:
+        raise _misfit(cost_sizes, width)
+    if not sizes or width % sizes[0]:
+        known = f"members of {sizes[0]} labels don't fill them" if sizes else "nothing else does"
+        raise ValueError(
+            f"Independent scores don't show where one member ends among the {width} columns of X, "
+            f"and {known}. Set member_sizes, or name the columns 'member__label'."
+        )
+    return [sizes[0]] * (width // sizes[0])
+
+
+def _misfit(cost_sizes: list[int], width: int) -> ValueError:
+    return ValueError(
+        f"The {len(cost_sizes)} costs or kernels have {cost_sizes} rows, but X has {width} "
+        "columns. Give each member a matrix with one row per label it predicts."
+    )
 
 
 def _consecutive(sizes: list[int]) -> list[Member]:
@@ -96,7 +124,9 @@ def _named_members(sample: np.ndarray, names: Sequence[Any] | None) -> list[Memb
     ]
     if not readings:
         return None
-    return _checked(next((r for r in readings if _sum_to_one(sample, r)), readings[0]))
+    # Independent scores never do; there, take the cut at which the members share the most labels.
+    shared = min(readings, key=lambda r: len({label for m in r for label in m.labels or ()}))
+    return _checked(next((r for r in readings if _sum_to_one(sample, r)), shared))
 
 
 def _grouped(pairs: list[tuple[Any, Any]]) -> list[Member]:
@@ -125,10 +155,7 @@ def _equal_sizes(sample: np.ndarray, cost_sizes: list[int] | None) -> list[int]:
     total = float(np.median(totals)) if len(totals) else 1.0
     count = round(total)
     if cost_sizes is not None and (count != len(cost_sizes) or width % count):
-        raise ValueError(
-            f"The {len(cost_sizes)} costs or kernels have {cost_sizes} rows, but X has {width} "
-            "columns. Give each member a matrix with one row per label it predicts."
-        )
+        raise _misfit(cost_sizes, width)
     if not 1 <= count <= width or width % count:
         raise ValueError(
             f"The rows of X sum to about {total:.3g}, so its {width} columns can't be read as "

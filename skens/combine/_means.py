@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from typing import Any
 
 import numpy as np
 from ot.backend import get_backend
 
 from skens._docs import documented
-from skens.combine._alignment import Link, selection
 from skens.combine._base import BaseCombiner
 from skens.combine._docs import PARTS
-from skens.combine._reg import auto_reg
-from skens.transport import DenseKernel, Kernel, SparseKernel
-from skens.transport._arrays import Array, amax, as_type, to_numpy, widen
-from skens.transport._kernels import as_cost, as_kernel
+from skens.combine._links import Link, for_each
+from skens.combine._pooling import Combined
+from skens.transport import Kernel
+from skens.transport._arrays import LOG_ZERO_MASS, Array, amax, as_type, safe_log
 
 _FLOOR = float(np.finfo(np.float32).tiny)
 
@@ -25,36 +25,29 @@ class _Mean(BaseCombiner):
         """What a member adds to the weighted sum, from its probabilities over the targets."""
 
     def _finish(self, total: Array) -> Array:
-        """Scores in proportion to the result, from the weighted sum."""
+        """Scores from the weighted sum; for exclusive targets, in any scale."""
         return total
 
-    def _make_kernels(self, links: list[Link], *, are_costs: bool) -> list[Kernel | None]:
-        n_targets = len(self.classes_)
-        distinct = {id(link): link for link in links}
-        made = {key: _carrier(link, n_targets, are_costs) for key, link in distinct.items()}
-        return [made[id(link)] for link in links]
+    def _make_kernels(self, links: list[Link]) -> list[Kernel | None]:
+        return for_each(links, Link.carrier)
 
-    def _combine(self, members: list[Array], weights: Array) -> Array:
-        total = 0
-        for index, (proba, kernel) in enumerate(zip(members, self.kernels_, strict=True)):
-            carried = proba if kernel is None else kernel.apply_transposed(proba.T).T
-            total += weights[:, index, None] * self._term(carried, carried=kernel is not None)
+    def _combine(self, members: Any, weights: Array) -> Combined:
+        if len(weights) == 1 and not (isinstance(members, list) or any(self.kernels_)):
+            total = weights[0] @ self._term(members, carried=False).swapaxes(0, 1)
+        else:
+            total = 0
+            for index, (proba, kernel) in enumerate(zip(members, self.kernels_, strict=True)):
+                carried = proba if kernel is None else kernel.apply_transposed(proba.T).T
+                total += weights[:, index, None] * self._term(carried, carried=kernel is not None)
         scores = self._finish(total)
+        if not self._exclusive:
+            return Combined(scores)
         # A kernel with an empty row can lose all of a row's mass, which leaves no preference.
         scores = scores + (scores.sum(1) == 0)[:, None]
-        return scores / scores.sum(1)[:, None]
+        return Combined(scores / scores.sum(1)[:, None])
 
-
-def _carrier(link: Link, n_targets: int, are_costs: bool) -> Kernel | None:
-    if link.positions is not None:
-        same = np.array_equal(link.positions, np.arange(n_targets))
-        return None if same else SparseKernel(selection(link.positions, n_targets))
-    if not are_costs:
-        return as_kernel(link.matrix)
-    cost = widen(to_numpy(as_cost(link.matrix)))
-    with np.errstate(under="ignore"):
-        kernel = np.exp((cost.min(axis=1, keepdims=True) - cost) / auto_reg([cost], n_targets))
-    return DenseKernel(kernel / kernel.sum(axis=1, keepdims=True))
+    def _scalings(self, members: Any, weights: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(safe_log(own[0], LOG_ZERO_MASS), np.zeros(len(self.classes_))) for own in members]
 
 
 @documented(PARTS)
@@ -107,11 +100,10 @@ class GeometricCombiner(_Mean):
     """
 
     def _term(self, proba: Array, *, carried: bool) -> Array:
-        nx = get_backend(proba)
-        return nx.log(nx.where(proba > _FLOOR, proba, _FLOOR))
+        return get_backend(proba).log(proba.clip(min=_FLOOR))
 
     def _finish(self, total: Array) -> Array:
-        return get_backend(total).exp(total - amax(total, 1)[:, None])
+        return get_backend(total).exp(total - amax(total, 1)[:, None] if self._exclusive else total)
 
 
 @documented(PARTS)
@@ -119,7 +111,8 @@ class MajorityCombiner(_Mean):
     """A hard vote: the weighted share of the members that put each label first.
 
     Of labels that tie in the vote, `predict` takes the first in `classes_`. A member that is
-    carried to the targets, as in `ArithmeticCombiner`, splits its vote among its best ones.
+    carried to the targets, as in `ArithmeticCombiner`, splits its vote among its best ones. On
+    multi-label scores, a member votes for each label that it puts above 0.5. It can't be tuned.
 
     Parameters
     ----------
@@ -136,15 +129,26 @@ class MajorityCombiner(_Mean):
     array([[0.25, 0.75]])
     """
 
+    def _check_params(self) -> None:
+        super()._check_params()
+        if self.tune:
+            raise ValueError(
+                "tune=True fits a combiner by log loss, which a vote has no use for. Set "
+                "tune=False, or use ArithmeticCombiner."
+            )
+
     def _term(self, proba: Array, *, carried: bool) -> Array:
-        found = to_numpy(proba)
+        if not self._exclusive:
+            return as_type(proba > 0.5, proba)
         if carried:
-            best = found >= found.max(axis=1, keepdims=True) * (1 - 1e-6)
+            best = proba >= amax(proba, -1)[..., None] * (1 - 1e-6)
         else:
-            best = np.arange(found.shape[1]) == found.argmax(axis=1)[:, None]
-        return as_type(best / best.sum(axis=1, keepdims=True), proba)
+            labels = get_backend(proba).arange(proba.shape[-1], type_as=proba)
+            best = labels == proba.argmax(-1)[..., None]
+        votes = as_type(best, proba)
+        return votes / votes.sum(-1)[..., None]
 
     def _finish(self, total: Array) -> Array:
         # Votes that tie must not be told apart by rounding: 0.1 + 0.2 is not 0.3.
-        top = amax(total, 1)[:, None]
-        return get_backend(total).where(total >= top * (1 - 1e-6), top, total)
+        top = amax(total, 1)[:, None] if self._exclusive else 0.5
+        return get_backend(total).where(abs(total - top) <= top * 1e-6, top, total)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from typing import Any
 
@@ -11,18 +10,18 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skens._checks import check_device, check_positive
 from skens._docs import documented
-from skens.combine._alignment import Link, selection
 from skens.combine._base import BaseCombiner
 from skens.combine._docs import PARTS
-from skens.combine._reg import auto_reg
-from skens.transport import Kernel, SparseKernel
-from skens.transport._arrays import Array, as_type, to_numpy, to_tensor, widen
-from skens.transport._barycenter import kernel_of_cost
-from skens.transport._kernels import as_cost, as_kernel
+from skens.combine._links import Link, auto_reg, for_each, have_costs
+from skens.combine._pooling import Combined
+from skens.costs import Cost
+from skens.transport import Kernel
+from skens.transport._arrays import Array
+from skens.transport._barycenter import warn_idle_reg
 from skens.transport._solver import Solver, exponent_of, not_converged
 
-_KERNEL_REG = 0.3  # with reg_m and a kernel, there is no cost to take a scale from
-_MOST_DENSE_TARGETS = 128  # beyond these, the default cost is faster as a sparse kernel
+_KERNEL_REG = 0.3  # in an unbalanced problem with kernels, there is no cost to take a scale from
+_REG_M_PER_REG = 2 / _KERNEL_REG
 
 
 @documented(PARTS)
@@ -81,7 +80,11 @@ class WassersteinCombiner(BaseCombiner):
         cost: Any = None,
         kernel: Any = None,
         classes: Any = None,
+        multilabel: bool = False,
+        threshold: Any = 0.5,
         member_sizes: Any = None,
+        tune: bool = False,
+        learn_cost: bool = False,
         reg: float | str = "auto",
         reg_m: float | None = None,
         max_iter: int = 5,
@@ -89,7 +92,15 @@ class WassersteinCombiner(BaseCombiner):
         device: Any = None,
     ) -> None:
         super().__init__(
-            weights=weights, cost=cost, kernel=kernel, classes=classes, member_sizes=member_sizes
+            weights=weights,
+            cost=cost,
+            kernel=kernel,
+            classes=classes,
+            multilabel=multilabel,
+            threshold=threshold,
+            member_sizes=member_sizes,
+            tune=tune,
+            learn_cost=learn_cost,
         )
         self.reg = reg
         self.reg_m = reg_m
@@ -105,66 +116,47 @@ class WassersteinCombiner(BaseCombiner):
         check_positive("tol", self.tol, also=[None])
         check_device(self.device)
 
-    def _make_kernels(self, links: list[Link], *, are_costs: bool) -> list[Kernel | None]:
-        distinct = {id(link): link for link in links}
-        costs = {
-            key: widen(to_numpy(as_cost(link.matrix)))
-            for key, link in distinct.items()
-            if are_costs and link.matrix is not None
-        }
-        self.reg_ = self._choose_reg(links, costs)
-        self.n_iter_ = self.max_iter
-        self._exponent = exponent_of(self.reg_, self.reg_m)
-        made: dict[int, Kernel] = {}
-        for key, link in distinct.items():
-            if link.positions is not None:
-                made[key] = self._default_kernel(link.positions)
-            elif are_costs:
-                made[key] = kernel_of_cost(costs[key], self.reg_, balanced=self.reg_m is None)
-            else:
-                made[key] = as_kernel(link.matrix)
-        return [made[id(link)] for link in links]
-
-    def _choose_reg(self, links: list[Link], costs: dict[int, np.ndarray]) -> float | None:
-        scales: list[np.ndarray | int] = [costs[id(link)] for link in links if id(link) in costs]
-        scales += [len(link.positions) for link in links if link.positions is not None]
-        if not scales and self.reg_m is None:
+    def _make_kernels(self, links: list[Link]) -> list[Kernel | None]:
+        balanced = self._balanced and self.reg_m is None
+        self.n_iter_, self.reg_m_ = self.max_iter, self.reg_m
+        self.reg_: Any = self.reg
+        if balanced and not have_costs(links):
             if self.reg != "auto":
-                warnings.warn(
-                    f"reg={self.reg} has no effect on a balanced problem with a kernel. Leave reg "
-                    "out, or give a cost.",
-                    stacklevel=6,
-                )
-            return None
-        if self.reg != "auto":
-            return float(self.reg)
-        return auto_reg(scales, len(self.classes_)) if scales else _KERNEL_REG
+                warn_idle_reg(self.reg, stacklevel=6)
+            self.reg_ = None
+        elif self.reg == "auto":
+            self.reg_ = auto_reg(links) if have_costs(links) else _KERNEL_REG
+        if not balanced and self.reg_m is None:
+            self.reg_m_ = _REG_M_PER_REG * self.reg_
+        return for_each(links, lambda link: link.kernel(self.reg_, balanced=balanced))
 
-    def _default_kernel(self, positions: np.ndarray) -> Kernel:
-        same = selection(positions, len(self.classes_))
-        floor = math.exp(-1 / self.reg_) if self.reg_ else 0.0
-        if len(self.classes_) > _MOST_DENSE_TARGETS and floor > 1e-300:
-            return SparseKernel(same * (1 - floor), floor=floor)
-        return kernel_of_cost(1 - same.toarray(), self.reg_, balanced=True)
+    def _scale_reg(self, links: list[Link], factor: Any) -> None:
+        if self.reg_ is not None:
+            self.reg_ = self.reg_ * factor
+            balanced, kept = (
+                self.reg_m_ is None,
+                dict(zip(map(id, links), self.kernels_, strict=True)),
+            )
+            self.kernels_ = for_each(
+                links,
+                lambda link: (
+                    link.kernel(self.reg_, balanced=balanced)
+                    if isinstance(link.relation, Cost)
+                    else kept[id(link)]
+                ),
+            )
 
-    def _fill(self, result: Array, chunks: Any) -> None:
-        converged = np.ones(len(result), dtype=bool)
-        for chunk in chunks:
-            combined, converged[chunk.rows] = self._solve(chunk.members, chunk.weights)
-            self._store(result, chunk, combined)
-        if not converged.all():
-            message = not_converged(converged, self.max_iter, self.tol)
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
-
-    def _combine(self, members: list[Array], weights: Array) -> Array:
-        return self._solve(members, weights)[0]
-
-    def _solve(self, members: list[Array], weights: Array) -> tuple[Array, np.ndarray]:
-        like = weights
-        if self.device is not None:
-            members = [to_tensor(member).to(self.device) for member in members]
-            weights = as_type(weights, members[0])
+    def _solver(self) -> Solver:
         kernels = [kernel for kernel in self.kernels_ if kernel is not None]
-        solver = Solver(kernels, self._exponent, self.max_iter, self.tol, normalize=True)
-        result, converged = solver.solve(members, weights)
-        return as_type(result, like), converged
+        exponent = exponent_of(self.reg_, self.reg_m_)
+        return Solver(kernels, exponent, self.max_iter, self.tol, normalize=self._exclusive)
+
+    def _combine(self, members: Any, weights: Array) -> Combined:
+        return Combined(*self._solver().solve(members, weights))
+
+    def _scalings(self, members: Any, weights: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        return self._solver().scalings(members, weights)
+
+    def _warn_unconverged(self, converged: np.ndarray) -> None:
+        message = not_converged(converged, self.max_iter, self.tol)
+        warnings.warn(message, ConvergenceWarning, stacklevel=5)

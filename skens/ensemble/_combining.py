@@ -10,8 +10,9 @@ from sklearn.base import clone, is_classifier
 from skorch import NeuralNet
 
 from skens.combine import ArithmeticCombiner
-from skens.combine._alignment import MissingCostError
 from skens.combine._base import BaseCombiner
+from skens.combine._links import MissingCostError
+from skens.combine._truth import Truth
 from skens.ensemble._crew import Crew
 from skens.ensemble._standalone import Standalone
 from skens.ensemble._tasks import Classifier
@@ -29,27 +30,39 @@ class Combining(Standalone):
     def _start_last_step(self, name: str, step: Any, crew: Crew) -> tuple[Any, bool]:
         """A copy of `step`, fitted if it needs no labels, and whether it does need them."""
         self._unmet = None
+        self._threshold: Any = 0.5
         classify = is_classifier(self)
         if isinstance(step, type) or not hasattr(step, "fit") or is_classifier(step) != classify:
             kind = "a combiner or a classifier" if classify else "a regressor"
             raise TypeError(f"{name}={step!r:.80} is not valid. Give an instance of {kind}.")
         step = clone(step)
-        if isinstance(step, BaseCombiner) and self._task == "multilabel":
-            raise ValueError(
-                f"{name}={step!r:.80} combines distributions over classes, but y is multi-label. "
-                f"Set {name}=None."
-            )
-        if not isinstance(step, BaseCombiner) or type(step).fit is not BaseCombiner.fit:
+        if not _is_ours(step):
             if why_foreign(step):
                 check_foreign(name, step, crew.data)
             return step, True
+        if step.multilabel and self._task != "multilabel":
+            raise ValueError(
+                f"{name} has multilabel=True, but y has one label per row. Leave multilabel out."
+            )
         try:
-            step._fit_known(dict(zip(self._names, self._labels, strict=True)), self.classes_)
+            self._fit_combiner(step, crew, None)
         except MissingCostError as error:  # a later step of a pipeline may hold the cost
+            if step._learns:
+                raise
             self._unmet = f"{error} Pass that combiner as {name}=."
-        return step, False
+        return step, step._learns
+
+    def _fit_combiner(self, step: BaseCombiner, crew: Crew, table: np.ndarray | None) -> None:
+        data = crew.data
+        y = data.y if self._task == "multilabel" else self.classes_[data.y]
+        truth = Truth(y, np.ones(len(y)) if data.weights is None else data.weights)
+        labels = dict(zip(self._names, self._labels, strict=True))
+        self._threshold = step._fit_known(labels, self.classes_, truth, table)._threshold
 
     def _learn_last_step(self, step: Any, crew: Crew, table: np.ndarray) -> None:
+        if _is_ours(step):
+            self._fit_combiner(step, crew, table)
+            return
         data = replace(crew.data, inputs=Inputs(table, type(step).__name__))
         seed = derive(self._seed)
         unseeded = [
@@ -62,6 +75,8 @@ class Combining(Standalone):
     def _apply_last_step(self, step: Any, table: np.ndarray) -> np.ndarray:
         if self._unmet is not None:
             raise ValueError(self._unmet)
+        if _is_ours(step) and type(step).predict_proba is BaseCombiner.predict_proba:
+            return step._probabilities(table)
         inputs = Inputs(table, type(step).__name__)
         if isinstance(step, NeuralNet) and not why_foreign(step):
             return predict(step, inputs)
@@ -71,6 +86,10 @@ class Combining(Standalone):
         complete = np.zeros((len(values), self._n_outputs))  # y lacked some of the classes
         complete[:, np.searchsorted(self.classes_, step.classes_)] = values
         return complete
+
+
+def _is_ours(step: Any) -> bool:
+    return isinstance(step, BaseCombiner) and type(step).fit is BaseCombiner.fit
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

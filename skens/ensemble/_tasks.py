@@ -11,6 +11,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 
+from skens.combine._base import BaseCombiner
 from skens.ensemble._base import BaseEnsemble
 
 Self = TypeVar("Self", bound=BaseEnsemble)
@@ -49,19 +50,25 @@ class Classifier(ClassifierMixin, BaseEnsemble):
         return self._in_chunks(self._predict, X)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable label; for multi-label `y`, whether each is more likely than not."""
+        """The most probable label; for multi-label `y`, whether each is more likely than not.
+
+        A combiner's `threshold` takes the place of one half.
+        """
         return self._in_chunks(self._decided, X)
 
     def _decide(self, proba: np.ndarray) -> np.ndarray:
         if self._task == "multilabel":
-            return (proba > 0.5).astype(self._y_form[1])
+            return (proba > getattr(self, "_threshold", 0.5)).astype(self._y_form[1])
         return self.classes_[proba.argmax(axis=1)]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         members = [get_tags(member).classifier_tags for member in self._other_estimators()]
         able = all(own is not None and own.multi_label for own in members)
-        tags.classifier_tags.multi_label = able and getattr(self, "combiner", None) is None
+        combiner = getattr(self, "combiner", None)
+        tags.classifier_tags.multi_label = able and (
+            combiner is None or isinstance(combiner, BaseCombiner)
+        )
         return tags
 
 

@@ -2,7 +2,8 @@
 
 from skens._public import publish as _publish
 from skens.transport._barycenter import ConvergenceWarning, barycenter
-from skens.transport._kernels import DenseKernel, Kernel, SparseKernel
+from skens.transport._kernels import DenseKernel, Kernel
+from skens.transport._sparse import SparseKernel
 
 __all__ = ["ConvergenceWarning", "DenseKernel", "Kernel", "SparseKernel", "barycenter"]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -45,6 +46,20 @@ def to_tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(np.require(np.asarray(values), requirements=["C", "W"]))
 
 
+def to_one_type(arrays: list[Array], others: Sequence[Any] = ()) -> list[Array]:
+    """`arrays` in their widest dtype, and as tensors if any of them or of `others` is one."""
+    like = max(arrays, key=lambda array: array.dtype.itemsize)[:0]
+    tensors = [value for value in [*arrays, *others] if torch.is_tensor(value)]
+    if tensors:
+        like = to_tensor(like).to(tensors[0].device)
+    return [as_type(array, like) for array in arrays]
+
+
+def empty(shape: tuple[int, ...], like: Array) -> Array:
+    """An array to fill, in the library, dtype and device of `like`."""
+    return like.new_empty(shape) if isinstance(like, torch.Tensor) else np.empty(shape, like.dtype)
+
+
 def widen(values: Array) -> Array:
     """`values` in float64."""
     if isinstance(values, torch.Tensor):
@@ -77,6 +92,20 @@ def safe_log(values: Array, log_zero: float) -> Array:
     nx = get_backend(values)
     positive = values > 0
     return nx.where(positive, nx.log(nx.where(positive, values, 1.0)), log_zero)
+
+
+def exp_or_zero(values: Array) -> Array:
+    """The exponential, with 0 in place of subnormal numbers, which slow products down."""
+    nx = get_backend(values)
+    with np.errstate(over="ignore", under="ignore"):
+        values = nx.exp(values)
+    return nx.where(values < finfo(values).tiny, 0.0, values)
+
+
+def softmax(values: Array) -> Array:
+    """The exponential, scaled to sum to 1 along the last axis."""
+    values = get_backend(values).exp(values - amax(values, -1)[..., None])
+    return values / values.sum(-1)[..., None]
 
 
 def logsumexp(values: Array) -> Array:

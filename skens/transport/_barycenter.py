@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from ot.backend import get_backend
+from scipy import sparse
 
 from skens._checks import check_positive
 from skens.transport._arrays import (
@@ -15,13 +16,13 @@ from skens.transport._arrays import (
     amin,
     as_float,
     as_type,
-    finfo,
     to_numpy,
-    to_tensor,
+    to_one_type,
     widen,
 )
-from skens.transport._kernels import DenseKernel, Kernel, as_cost, as_kernel
+from skens.transport._kernels import DenseKernel, Kernel, as_cost
 from skens.transport._solver import Solver, exponent_of, not_converged
+from skens.transport._sparse import SparseKernel
 
 
 class ConvergenceWarning(UserWarning):
@@ -96,7 +97,7 @@ def barycenter(
     kernels = _kernels(members, cost, kernel, reg, balanced=reg_m is None)
 
     held = [tensor for each in kernels for tensor in each._tensors()]
-    members = _to_one_type(members, others=[*held, weights, reg, reg_m])
+    members = to_one_type(members, others=[*held, weights, reg, reg_m])
     weights = _row_weights(weights, members)
     members = [
         _checked_masses(index, masses, weights[:, index], balanced=reg_m is None)
@@ -140,9 +141,27 @@ def is_list_of_matrices(value: Any) -> bool:
 
 def kernel_of_cost(cost: Any, reg: Any, *, balanced: bool) -> Kernel:
     """The kernel of a cost, kept as far from underflow as the problem allows."""
-    cost = widen(as_cost(cost))
+    cost = as_cost(cost)
     # In a balanced problem a label's whole mass must move, so its least cost is paid regardless.
-    return DenseKernel.from_cost(cost - amin(cost, 1)[:, None] if balanced else cost, reg)
+    if balanced and (least := amin(cost, 1)[:, None]).any():
+        cost = widen(cost) - least
+    return DenseKernel.from_cost(cost, reg)
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    """A prepared kernel from a dense or sparse matrix of similarities."""
+    if isinstance(kernel, Kernel):
+        return kernel
+    return SparseKernel(kernel) if sparse.issparse(kernel) else DenseKernel(kernel)
+
+
+def warn_idle_reg(reg: Any, stacklevel: int) -> None:
+    """Say that there is no cost for `reg` to act on."""
+    warnings.warn(
+        f"reg={reg} has no effect on a balanced problem with a kernel. Leave reg out, or give a "
+        "cost.",
+        stacklevel=stacklevel + 1,
+    )
 
 
 def _kernels(
@@ -157,11 +176,7 @@ def _kernels(
             "units; the smaller it is, the less the barycenter is blurred."
         )
     if reg is not None and balanced and cost is None:
-        warnings.warn(
-            f"reg={reg} has no effect on a balanced problem with a kernel. Leave reg out, or give "
-            "a cost.",
-            stacklevel=3,
-        )
+        warn_idle_reg(reg, stacklevel=3)
     name, given = ("cost", cost) if kernel is None else ("kernel", kernel)
     matrices = list(given) if is_list_of_matrices(given) else [given] * len(members)
     if len(matrices) != len(members):
@@ -182,15 +197,6 @@ def _kernels(
                 f"each member a {name} with a row per label and a column per target."
             )
     return kernels
-
-
-def _to_one_type(members: list[Array], others: list[Any]) -> list[Array]:
-    """The histograms in their widest dtype, and as tensors if any argument is one."""
-    like = max(members, key=lambda member: finfo(member).bits)[:0]
-    tensors = [value for value in [*members, *others] if torch.is_tensor(value)]
-    if tensors:
-        like = to_tensor(like).to(tensors[0].device)
-    return [as_type(member, like) for member in members]
 
 
 def _row_weights(weights: Any, members: list[Array]) -> Array:

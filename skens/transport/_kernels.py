@@ -1,4 +1,4 @@
-"""Kernels: all that the solver knows of a cost."""
+"""Kernels: all that the solver knows of a cost. The dense one is here too."""
 
 from __future__ import annotations
 
@@ -13,20 +13,21 @@ import torch
 from ot.backend import get_backend
 from scipy import sparse
 
-from skens._checks import check_device, check_positive, is_number
+from skens._checks import check_device, check_positive
 from skens.transport._arrays import (
     LOG_ZERO_KERNEL,
+    LOG_ZERO_MASS,
     Array,
     as_float,
     as_type,
-    finfo,
+    exp_or_zero,
     logsumexp,
     safe_log,
     to_numpy,
     to_tensor,
 )
 
-_LOG_BLOCK = 2**18  # elements in one temporary of a log-domain product
+LOG_BLOCK = 2**18  # elements in one temporary of a log-domain product
 
 
 class Kernel(ABC):
@@ -65,6 +66,11 @@ class Kernel(ABC):
         """A lower bound on K's entries. A high one spares the solver checks for underflow."""
         return 0.0
 
+    def _log_rows(self, rows: np.ndarray) -> np.ndarray:
+        """The logarithms of some rows of K, in float64."""
+        picks = np.where(np.arange(self.shape[0])[:, None] == rows, 0.0, LOG_ZERO_MASS)
+        return self.log_apply_transposed(picks).T
+
     def _tensors(self) -> list[torch.Tensor]:
         """The tensors behind K, which tell the solver its device and whether gradients flow."""
         return []
@@ -77,12 +83,24 @@ class Kernel(ABC):
         return f"{type(self).__name__}(shape={self.shape})"
 
 
-class _CachingKernel(Kernel):
+class CachingKernel(Kernel):
     """A kernel that keeps its values in each dtype and on each device that it has met."""
 
+    _for_one_solve = False
+
+    def _learning(self) -> bool:
+        return not self._for_one_solve and any(t.requires_grad for t in self._tensors())
+
+    def _prepared(self, like: Array) -> Kernel:
+        if not self._learning():
+            return self
+        twin = copy.copy(self)
+        twin._for_one_solve = True
+        return twin
+
     def _cached(self, name: str, like: Array, make: Callable[[], Any]) -> Any:
-        if any(tensor.requires_grad for tensor in self._tensors()):
-            return make()  # the values may be learning, and a graph can be walked only once
+        if self._learning():
+            return make()  # the values may change, and a graph can be walked only once
         cache = vars(self).setdefault("_cache", {})
         key = (name, like.dtype, like.device if isinstance(like, torch.Tensor) else None)
         if key not in cache:
@@ -94,7 +112,7 @@ class _CachingKernel(Kernel):
         return {name: value for name, value in vars(self).items() if name != "_cache"}
 
 
-class DenseKernel(_CachingKernel):
+class DenseKernel(CachingKernel):
     """A kernel held as a full matrix.
 
     Parameters
@@ -114,7 +132,7 @@ class DenseKernel(_CachingKernel):
     def __init__(self, matrix: Any) -> None:
         self._values = as_matrix("kernel", matrix)
         self._reg: Any = None  # when set, the values are a cost
-        _check_similarities(to_numpy(self._values))
+        check_similarities(to_numpy(self._values))
 
     @classmethod
     def from_cost(cls, cost: Any, reg: Any) -> DenseKernel:
@@ -127,8 +145,7 @@ class DenseKernel(_CachingKernel):
         reg : float or scalar tensor
             The entropic regularisation, in the cost's units.
         """
-        check_positive("reg", reg.item() if isinstance(reg, torch.Tensor) else reg)
-        return cls._of(as_cost(cost), reg if isinstance(reg, torch.Tensor) else float(reg))
+        return cls._of(as_cost(cost), as_reg(reg))
 
     @classmethod
     def _of(cls, values: Array, reg: Any) -> DenseKernel:
@@ -165,6 +182,9 @@ class DenseKernel(_CachingKernel):
     def _log(self, like: Array) -> Array:
         return self._cached("log", like, lambda: self._make_log(like))
 
+    def _log_rows(self, rows: np.ndarray) -> np.ndarray:
+        return self._of(to_numpy(self._values)[rows], self._reg)._make_log(np.empty(0))
+
     def _make_log(self, like: Array) -> Array:
         values = as_type(self._values, like)
         if self._reg is None:
@@ -180,10 +200,7 @@ class DenseKernel(_CachingKernel):
     def _make_plain(self, like: Array) -> Array:
         if self._reg is None:
             return as_type(self._values, like)
-        nx = get_backend(like)
-        with np.errstate(over="ignore", under="ignore"):
-            values = nx.exp(self._make_log(like))
-        return nx.where(values < finfo(like).tiny, 0.0, values)  # subnormals slow products down
+        return exp_or_zero(self._make_log(like))
 
     def _smallest(self) -> float:
         def smallest() -> float:
@@ -197,112 +214,14 @@ class DenseKernel(_CachingKernel):
     def _tensors(self) -> list[torch.Tensor]:
         return [held for held in (self._values, self._reg) if isinstance(held, torch.Tensor)]
 
-    def _prepared(self, like: Array) -> Kernel:
-        learning = any(tensor.requires_grad for tensor in self._tensors())
-        return self._of(self._plain(like), None) if learning else self
-
-
-class SparseKernel(_CachingKernel):
-    """The kernel ``matrix + floor``, whose products take time linear in the stored entries.
-
-    Parameters
-    ----------
-    matrix : SciPy sparse matrix or array of shape (N, M)
-        Similarities above the floor, finite and not negative.
-    floor : float, default=0.0
-        The similarity that every pair of labels has. Above zero, it lets mass reach any target.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from scipy import sparse
-    >>> from skens.transport import SparseKernel
-    >>> SparseKernel(sparse.identity(3), floor=0.1).apply(np.array([[1.0], [0.0], [0.0]])).ravel()
-    array([1.1, 0.1, 0.1])
-    """
-
-    def __init__(self, matrix: Any, floor: float = 0.0) -> None:
-        if not (is_number(floor) and 0 <= floor < math.inf):
-            raise ValueError(f"floor={floor!r} is not valid. Set floor to 0 or a positive number.")
-        self._matrix = sparse.csr_array(matrix, dtype=np.float64, copy=True)
-        self._matrix.sum_duplicates()
-        self._matrix.eliminate_zeros()
-        _check_similarities(self._matrix.data)
-        self._floor = float(floor)
-        self._anchor: list[torch.Tensor] = []  # an empty tensor on the device given to `to`
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """``(N, M)``."""
-        return self._matrix.shape
-
-    def apply(self, v: Array) -> Array:
-        """``K @ v``."""
-        return self._plain(v, transposed=False) @ v + self._floor * v.sum(0)
-
-    def apply_transposed(self, u: Array) -> Array:
-        """``K.T @ u``."""
-        return self._plain(u, transposed=True) @ u + self._floor * u.sum(0)
-
-    def log_apply(self, log_v: Array) -> Array:
-        """``log(K @ exp(log_v))``."""
-        return self._log_product(log_v, transposed=False)
-
-    def log_apply_transposed(self, log_u: Array) -> Array:
-        """``log(K.T @ exp(log_u))``."""
-        return self._log_product(log_u, transposed=True)
-
-    def to(self, device: Any) -> SparseKernel:
-        """The same kernel, with its products on a torch device."""
-        check_device(device)
-        moved = copy.copy(self)
-        moved._anchor = [torch.empty(0, device=device)]
-        return moved
-
-    def _plain(self, like: Array, *, transposed: bool) -> Any:
-        def make() -> Any:
-            matrix = self._matrix.T.tocsr() if transposed else self._matrix
-            if not isinstance(like, torch.Tensor):
-                return matrix.astype(like.dtype)
-            entries = matrix.tocoo()
-            index = torch.from_numpy(np.stack([entries.row, entries.col]).astype(np.int64))
-            values = as_type(entries.data, like)
-            return torch.sparse_coo_tensor(
-                index.to(like.device), values, matrix.shape, check_invariants=False
-            ).coalesce()
-
-        return self._cached(f"plain {transposed}", like, make)
-
-    def _log_product(self, log_x: Array, *, transposed: bool) -> Array:
-        x = to_tensor(log_x)
-        matrix = self._plain(x, transposed=transposed)
-        (row, column), log_entries = matrix.indices(), matrix.values().log()[:, None]
-        log_floor = math.log(self._floor) if self._floor else LOG_ZERO_KERNEL
-        pieces = []
-        for part in x.split(max(1, _LOG_BLOCK // max(1, len(row))), dim=1):
-            terms = log_entries + part[column]
-            base = (log_floor + part.logsumexp(0)).expand(matrix.shape[0], -1)
-            top = base.scatter_reduce(0, row[:, None].expand_as(terms), terms, "amax").detach()
-            total = (base - top).exp().index_add(0, row, (terms - top[row]).exp())
-            pieces.append(total.log() + top)
-        return as_type(torch.cat(pieces, dim=1), log_x)
-
-    def _smallest(self) -> float:
-        return self._floor
-
-    def _tensors(self) -> list[torch.Tensor]:
-        return self._anchor
-
-
-def as_kernel(kernel: Any) -> Kernel:
-    """A prepared kernel from a dense or sparse matrix of similarities."""
-    if isinstance(kernel, Kernel):
-        return kernel
-    return SparseKernel(kernel) if sparse.issparse(kernel) else DenseKernel(kernel)
-
 
 def as_matrix(name: str, matrix: Any) -> Array:
     """`matrix` as a dense 2-D float array or tensor."""
+    if hasattr(matrix, "to_kernel"):
+        raise TypeError(
+            f"{name} is a {type(matrix).__name__} from skens.costs, whose labels only a combiner "
+            "can align. Pass what its to_kernel method returns as kernel=."
+        )
     if sparse.issparse(matrix) or isinstance(matrix, Kernel):
         raise TypeError(
             f"{name} is a {type(matrix).__name__}, but it must be a dense matrix. "
@@ -333,7 +252,14 @@ def as_cost(cost: Any) -> Array:
     return values
 
 
-def _check_similarities(values: np.ndarray) -> None:
+def as_reg(reg: Any) -> Any:
+    """`reg` as a positive float, or as the scalar tensor that it is."""
+    check_positive("reg", reg.item() if isinstance(reg, torch.Tensor) else reg)
+    return reg if isinstance(reg, torch.Tensor) else float(reg)
+
+
+def check_similarities(values: np.ndarray) -> None:
+    """Refuse what can't be a kernel's entries."""
     valid = (values >= 0) & (values < math.inf)
     if not valid.all():
         raise ValueError(
@@ -344,7 +270,7 @@ def _check_similarities(values: np.ndarray) -> None:
 
 def _log_product(log_matrix: Array, log_x: Array) -> Array:
     """``log(exp(log_matrix).T @ exp(log_x))``, a few outputs at a time to bound the memory."""
-    step = max(1, _LOG_BLOCK // math.prod(log_x.shape))
+    step = max(1, LOG_BLOCK // math.prod(log_x.shape))
     pieces = [
         logsumexp(log_matrix[:, start : start + step, None] + log_x[:, None, :])
         for start in range(0, log_matrix.shape[1], step)

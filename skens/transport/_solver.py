@@ -10,7 +10,17 @@ import numpy as np
 import torch
 from ot.backend import get_backend
 
-from skens.transport._arrays import Array, as_type, finfo, needs_grad, to_numpy, widen
+from skens.transport._arrays import (
+    LOG_ZERO_MASS,
+    Array,
+    as_type,
+    finfo,
+    logsumexp,
+    needs_grad,
+    safe_log,
+    to_numpy,
+    widen,
+)
 from skens.transport._kernels import Kernel
 from skens.transport._sweeps import Block, LogSweeps, PlainSweeps, Sweeps
 from skens.transport._threads import run_in_threads
@@ -81,6 +91,26 @@ class Solver:
             for start in starts:
                 solve_from(start)
         return result, converged
+
+    def scalings(
+        self, histograms: Sequence[np.ndarray], weights: np.ndarray
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For one row in float64, each member's log u and log v: its plan is diag(u) K diag(v)."""
+        blocks = [
+            Block(kernel, _rows_last([histogram]), weights[:, index, None])
+            for index, (kernel, histogram) in enumerate(zip(self.kernels, histograms, strict=True))
+        ]
+        sweeps: Sweeps = PlainSweeps(blocks, self.exponent, differentiable=False)
+        with np.errstate(all="ignore"):
+            if len(self._iterate(sweeps)[1]):
+                self._iterate(sweeps := LogSweeps(blocks, self.exponent))
+            total = logsumexp(sweeps.log(sweeps.p))[0] if self.normalize else 0.0
+            found = []
+            for block, before, v in zip(blocks, sweeps.previous_v, sweeps.v, strict=True):
+                reached = block.kernel.log_apply(sweeps.log(before[:, 0]))
+                log_u = (self.exponent or 1) * (safe_log(block.mass[:, 0], LOG_ZERO_MASS) - reached)
+                found.append((log_u[:, 0] - total, sweeps.log(v[:, 0, 0])))
+        return found
 
     def _chunk_rows(self, like: Array, fewest_sharing: int) -> int:
         on_device = isinstance(like, torch.Tensor) and like.device.type != "cpu"

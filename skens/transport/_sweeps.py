@@ -105,6 +105,10 @@ class Sweeps(ABC):
     def marginals(self, member: int) -> tuple[Array, Array]:
         """A block's marginals on the targets before and after the last update of v, in scale."""
 
+    def log(self, values: Array) -> Array:
+        """The logarithm of one of this state's arrays."""
+        return values
+
     def trusted(self) -> np.ndarray:
         """For each row, whether the arithmetic has lost nothing that matters."""
         return np.ones(self.p.shape[-1], dtype=bool)
@@ -174,6 +178,10 @@ class PlainSweeps(Sweeps):
         self.previous_v = self.v
         ratios = [self.p[:, None, :] / q for q in self.q]
         self.v = ratios if f is None else [ratio**f for ratio in ratios]
+
+    def log(self, values: Array) -> Array:
+        """The logarithm of one of this state's arrays."""
+        return safe_log(values, LOG_ZERO_MASS)
 
     def _watch(self, factor: Array, product: Array) -> None:
         ratio = amin(product, 0) / (1 + amax(factor, 0))

@@ -1,0 +1,281 @@
+"""How a combiner is fitted: read the layout, link the members to the targets, and learn."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from skens._checks import check_option, fresh_fit, preview
+from skens._features import check_features
+from skens.combine import _alignment, _labels, _settings
+from skens.combine._layout import Member, check_sizes, find_members, resembles_predictions
+from skens.combine._learning import cross_fitted, learn_links
+from skens.combine._links import Link
+from skens.combine._overfit import warn_of_training_rows
+from skens.combine._pooling import Pooling
+from skens.combine._table import Kind, Reader, Table, as_table, check_range
+from skens.combine._targets import find_targets
+from skens.combine._truth import Truth, read_truth
+from skens.combine._tuning import tune
+from skens.costs import AttributeTable, Similarity
+from skens.transport._arrays import Array, as_float, to_numpy
+from skens.transport._barycenter import is_list_of_matrices
+
+Self = TypeVar("Self", bound="Fitting")
+
+_SAMPLE_ROWS = 1000  # enough to tell the layout; every row is then checked against it
+
+
+class Fitting(Pooling, BaseEstimator):
+    """The parameters that all combiners have, and `fit`."""
+
+    def __init__(
+        self,
+        *,
+        weights: Any = None,
+        cost: Any = None,
+        kernel: Any = None,
+        classes: Any = None,
+        multilabel: bool = False,
+        threshold: Any = 0.5,
+        member_sizes: Any = None,
+        tune: bool = False,
+        learn_cost: bool = False,
+    ) -> None:
+        self.weights = weights
+        self.cost = cost
+        self.kernel = kernel
+        self.classes = classes
+        self.multilabel = multilabel
+        self.threshold = threshold
+        self.member_sizes = member_sizes
+        self.tune = tune
+        self.learn_cost = learn_cost
+
+    @fresh_fit
+    def fit(self: Self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Read the layout of `X`, match its members to the targets, and learn what is asked for.
+
+        Parameters
+        ----------
+        X : array, DataFrame or tensor of shape (n_samples, n_columns) or (n_samples, n_members, N)
+            The members' probabilities, side by side.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes), optional
+            Labels, or an indicator of several per row. They name the targets where `classes` and
+            `cost` don't. `tune` and `learn_cost` need them, for rows that no member was trained on.
+        sample_weight : array-like of shape (n_samples,), optional
+            How many rows each counts for in `tune` and `learn_cost`.
+
+        Returns
+        -------
+        self
+        """
+        self._check_params()
+        if y is None and self._learns:
+            raise ValueError(
+                f"With {'tune' if self.tune else 'learn_cost'}=True, {type(self).__name__} "
+                "requires y to be passed, but the target y is None. Give the labels of the rows of X."
+            )
+        table = as_table(X, self)
+        check_features(self, table.values.shape[1], table.flat_names, reset=True)
+        truth = read_truth(y, sample_weight, table, self)
+        picked = np.unique(np.linspace(0, len(table.values) - 1, _SAMPLE_ROWS).astype(int))
+        sample = to_numpy(as_float(table.values[picked])).astype(np.float64)
+        try:
+            members = self._read_members(table, sample, truth)
+        except ValueError:
+            settings = (self.weights, self.cost, self.kernel, self.classes, self.member_sizes)
+            described = table.depth or any(setting is not None for setting in settings)
+            if truth is None or described or self._is_multilabel(truth):
+                raise
+            if resembles_predictions(sample, truth.y[picked]):
+                raise
+            return self._fit_scores(table.values, truth)
+        links = self._link(members, table.names, truth, self.classes)
+        self._learn(links, table.values, truth, held_out=False)
+        return self
+
+    @fresh_fit
+    def _fit_known(
+        self: Self,
+        labels: dict[str, np.ndarray],
+        classes: np.ndarray,
+        truth: Truth,
+        table: np.ndarray | None = None,
+    ) -> Self:
+        """Fit for an ensemble, which knows its members' names and labels.
+
+        Without the out-of-fold `table`, the settings are checked and nothing is learned.
+        """
+        self._check_params()
+        sizes = [len(own) for own in labels.values()]
+        check_sizes(self.member_sizes, sizes, "members")
+        members = [
+            Member(name, None if truth.is_indicator else list(own), np.arange(end - len(own), end))
+            for (name, own), end in zip(labels.items(), np.cumsum(sizes), strict=True)
+        ]
+        self._set_layout(members, self._kinds_of(members, truth))
+        own_classes = self.classes is not None or truth.is_indicator
+        links = self._link(members, None, truth, self.classes if own_classes else classes)
+        if len(self.classes_) != len(classes):
+            raise ValueError(
+                f"The combiner has classes={preview(self.classes_)}, but the ensemble has "
+                f"{preview(classes)}. Leave the combiner's classes out."
+            )
+        self.n_features_in_ = sum(sizes)
+        self._learn(links, table, truth, held_out=True)
+        return self
+
+    @property
+    def _learns(self) -> bool:
+        return bool(self.tune or self.learn_cost)
+
+    def _is_multilabel(self, truth: Truth | None) -> bool:
+        return bool(self.multilabel or (truth is not None and truth.is_indicator))
+
+    def _check_params(self) -> None:
+        for name in ("multilabel", "tune", "learn_cost"):
+            check_option(name, getattr(self, name), [False, True])
+        if self.cost is not None and self.kernel is not None:
+            raise ValueError(
+                "Both cost and kernel are given. Give one; a kernel replaces the cost."
+            )
+
+    def _relation(self) -> tuple[str, Any]:
+        """The name and value of the parameter that relates labels to targets."""
+        return ("cost", self.cost) if self.kernel is None else ("kernel", self.kernel)
+
+    def _read_members(self, table: Table, sample: np.ndarray, truth: Truth | None) -> list[Member]:
+        """The table's members, once every row has been checked against them."""
+        try:
+            members = find_members(
+                sample,
+                table.names,
+                member_sizes=self.member_sizes,
+                depth=table.depth,
+                cost_sizes=_alignment.listed_sizes(*self._relation()),
+                free_sizes=self._free_sizes(table, truth),
+            )
+        except ValueError:
+            check_range(table.values, type(self).__name__)  # logits explain an odd layout best
+            raise
+        self._set_layout(members, self._kinds_of(members, truth))
+        for _ in self._reader().chunks(table.values):
+            pass
+        return members
+
+    def _free_sizes(self, table: Table, truth: Truth | None) -> list[int] | None:
+        """What tells the size of members that don't sum to 1, best first; None if they do."""
+        name, given = self._relation()
+        if not (self._is_multilabel(truth) or isinstance(given, AttributeTable)):
+            return None
+        sizes = []
+        if not (given is None or isinstance(given, Mapping) or is_list_of_matrices(given)):
+            sizes.append(_alignment.shape_of(name, given)[0])
+        if np.ndim(self.classes) == 1 and len(self.classes):
+            sizes.append(len(self.classes))
+        if truth is not None:
+            sizes.append(truth.y.shape[1] if truth.is_indicator else len(np.unique(truth.y)))
+        if table.names is not None and len(set(table.names)) < len(table.names):
+            sizes.append(len(set(table.names)))
+        return sizes
+
+    def _kinds_of(self, members: Sequence[Member], truth: Truth | None) -> list[Kind]:
+        multilabel = self._is_multilabel(truth)
+        return [
+            "independent" if multilabel or isinstance(matrix, AttributeTable) else "distribution"
+            for matrix in _alignment.per_member(*self._relation(), members)
+        ]
+
+    def _set_layout(self, members: Sequence[Member], kinds: list[Kind]) -> None:
+        self.member_sizes_ = [len(member.columns) for member in members]
+        self.member_names_ = [member.name for member in members]
+        self.weights_ = _settings.checked_weights(self.weights, members)
+        self._columns, self._kinds = [member.columns for member in members], kinds
+        in_order = (np.diff(np.concatenate(self._columns)) == 1).all()
+        self._uniform = bool(in_order) and len(set(self.member_sizes_)) == len(set(kinds)) == 1
+
+    def _reader(self) -> Reader:
+        layout = self._columns, self.member_names_, self.weights_, self._kinds, self._uniform
+        return Reader(*layout, type(self).__name__, getattr(self, "device", None))
+
+    def _link(
+        self, members: list[Member], names: Any, truth: Truth | None, classes: Any
+    ) -> list[Link]:
+        name, given = self._relation()
+        matrices = _alignment.per_member(name, given, members)
+        known = [*(classes if np.iterable(classes) else ()), *(truth.labels() if truth else ())]
+        members = _alignment.with_plain_labels(members, names, matrices, known)
+        indicator = truth is not None and truth.is_indicator
+        if indicator:  # an ensemble numbers the labels of a 2-D y
+            members = [m._replace(labels=None) if _are_positions(m.labels) else m for m in members]
+        if truth is None:
+            has_classes = any(isinstance(matrix, AttributeTable) for matrix in matrices)
+            self._exclusive = has_classes or not self.multilabel
+        else:
+            self._exclusive = not indicator
+        targets = find_targets(name, matrices, members, classes, truth)
+        self._set_targets(targets, keep_order=indicator)
+        ordered = indicator or self.classes is not None
+        goal = _alignment.Targets(list(targets), ordered, self.learn_cost)
+        links = _alignment.link_members(name, matrices, members, goal)
+        self.member_labels_ = _alignment.labels_of(members, links, targets)
+        return links
+
+    def _set_targets(self, targets: np.ndarray, *, keep_order: bool = False) -> None:
+        order = np.arange(len(targets)) if keep_order else np.argsort(targets)
+        self.classes_, self._targets = targets[order], targets
+        self._order = None if (order == np.arange(len(order))).all() else order
+        threshold = _settings.checked_threshold(self.threshold, targets, exclusive=self._exclusive)
+        self._threshold = threshold[order]
+
+    def _learn(
+        self, links: list[Link], values: Array | None, truth: Truth | None, *, held_out: bool
+    ) -> None:
+        """Make the kernels, from the rows of `values` if that is asked for and they are given."""
+        self.calibration_ = None
+        if not self._learns or values is None or truth is None:
+            self._set_links(links)
+            return
+        truth, reader = truth.coded(self._targets), self._reader()
+        rows = reader.labelled(values, truth)
+        if not held_out:
+            warn_of_training_rows(rows, links, self.member_names_, self._kinds)
+        parts = [(links, rows)]
+        if self.learn_cost:
+            parts = cross_fitted(rows, links, self._kinds) if self.tune else []
+            links = learn_links(rows, links, self._kinds)
+            pairs = zip(links, self.member_labels_, strict=True)
+            self.costs_ = [link.relation._named(own, self._targets) for link, own in pairs]  # type: ignore[union-attr]
+        pooled = self._set_links(links)
+        if self.tune:
+            factors, self.calibration_, reg_factor = tune(self, parts, reader.device)
+            self.weights_ = self.weights_ * factors / (self.weights_ @ factors)
+            self._scale_reg(pooled, reg_factor)
+
+    def _fit_scores(self: Self, values: Array, truth: Truth) -> Self:
+        """Treat X as one member's scores, and relate each column to the labels it is high for."""
+        columns = np.arange(values.shape[1])
+        self._exclusive, self.member_labels_ = True, [columns]
+        self._set_layout([Member(None, None, columns)], ["scores"])
+        self._set_targets(np.unique(truth.y))
+        rows = self._reader().labelled(values, truth.coded(self.classes_))
+        weights = np.eye(len(self.classes_))[rows.truth.y] * rows.truth.weights[:, None]
+        mass = (rows.members[0].T @ weights) / weights.sum(axis=0).clip(min=1e-300) + 1e-9
+        self.calibration_ = None
+        self._set_links([Link(Similarity(mass / mass.sum(axis=1, keepdims=True)))])
+        warnings.warn(
+            "X is not a table of members' probabilities, so it is read as one member's scores, "
+            "whose cost is learned from y and not tuned. To combine members, give each a block "
+            "that sums to 1.",
+            stacklevel=4,
+        )
+        return self
+
+
+def _are_positions(labels: list[Any] | None) -> bool:
+    return labels is not None and _labels.keys(labels) == _labels.keys(range(len(labels)))

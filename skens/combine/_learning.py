@@ -1,0 +1,99 @@
+"""Estimate from labelled rows how each member's labels relate to the targets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from skens.combine._links import Link
+from skens.combine._table import Kind, Rows
+from skens.costs import AttributeTable, Similarity
+
+_PRIOR_ROWS = 10.0  # what a given cost counts for, in rows of each label
+_SPREAD_ROWS = 0.3  # and what is spread evenly, so that no target is ruled out
+_STEPS = 50
+_FOLDS = 5
+_MOST_ENTRIES = 2**25
+
+
+def learn_links(rows: Rows, priors: Sequence[Link], kinds: Sequence[Kind]) -> list[Link]:
+    """A link for each member: the kernel under which it best predicts y, near its prior."""
+    links = []
+    for index, prior in enumerate(priors):
+        n_labels, n_targets = prior.relation.shape
+        if n_labels * n_targets > _MOST_ENTRIES:
+            raise ValueError(
+                f"learn_cost=True would estimate {n_labels:,} x {n_targets:,} entries for member "
+                f"{index}. Build a sparse cost with skens.costs, and fit its reg with tune=True."
+            )
+        values, y = rows.members[index], rows.truth.y
+        weights = rows.truth.weights * (rows.weights[:, index] > 0)
+        if y.ndim == 1 and kinds[index] == "independent":
+            links.append(Link(_attribute_table(values, y, weights, prior)))
+        else:
+            links.append(Link(Similarity(_kernel(values, y, weights, _dense(prior)))))
+    return links
+
+
+def cross_fitted(
+    rows: Rows, priors: Sequence[Link], kinds: Sequence[Kind]
+) -> list[tuple[list[Link], Rows]]:
+    """Folds of the rows, each with links that were learned without it, so that tuning is honest."""
+    y = rows.truth.y
+    order = np.argsort(y, kind="stable") if y.ndim == 1 else np.arange(len(y))
+    folds = [order[fold::_FOLDS] for fold in range(min(_FOLDS, len(y)))]
+    return [
+        (learn_links(rows.take(np.setdiff1d(order, fold)), priors, kinds), rows.take(fold))
+        for fold in folds
+    ]
+
+
+def _dense(link: Link) -> np.ndarray:
+    carrier, identity = link.carrier(), np.eye(link.relation.shape[0])
+    return identity if carrier is None else carrier.apply_transposed(identity).T
+
+
+def _kernel(
+    values: np.ndarray, y: np.ndarray, weights: np.ndarray, prior: np.ndarray
+) -> np.ndarray:
+    """The K for which ``values @ K`` is most likely to give y, by expectation-maximisation.
+
+    Counting ``values.T @ y`` instead would blur a calibrated member by its own doubt a second time.
+    Here each true label is shared among the member's labels that could have led to it.
+    """
+    n_targets = prior.shape[1]
+    totals = prior.sum(axis=1, keepdims=True)
+    prior = np.divide(prior, totals, out=np.zeros_like(prior), where=totals > 0)
+    informative = np.ptp(prior, axis=1, keepdims=True) > 0
+    counts = _PRIOR_ROWS * informative * prior + _SPREAD_ROWS / n_targets
+    row, target = (np.arange(len(y)), y) if y.ndim == 1 else np.nonzero(y)
+    order = np.argsort(target, kind="stable")
+    present, starts = np.unique(target[order], return_index=True)
+    row, target = row[order], target[order]
+    given, exposure = values[row], (weights @ values + counts.sum(axis=1))[:, None]
+    kernel = (counts / counts.sum(axis=1, keepdims=True) + 1 / n_targets) / 2
+    for _ in range(_STEPS):
+        shares = given * kernel.T[target]
+        shares *= (weights[row] / shares.sum(axis=1).clip(min=1e-300))[:, None]
+        kernel = counts.copy()
+        kernel[:, present] += np.add.reduceat(shares, starts).T if len(row) else 0
+        kernel /= kernel.sum(axis=1, keepdims=True) if y.ndim == 1 else exposure
+    return kernel
+
+
+def _attribute_table(
+    values: np.ndarray, y: np.ndarray, weights: np.ndarray, prior: Link
+) -> AttributeTable:
+    """Each class's mean scores, for a member that scores its labels independently."""
+    if isinstance(prior.relation, AttributeTable):
+        table, likelihood = prior.relation.to_numpy(), prior.relation.likelihood
+    else:
+        table, likelihood = _dense(prior), True
+        table = table / table.max(axis=0).clip(min=1e-300)
+    strength = _PRIOR_ROWS / 5 if np.ptp(table) > 0 else 0.0
+    sums = np.zeros(table.shape[::-1])
+    np.add.at(sums, y, values * weights[:, None])
+    counts = np.bincount(y, weights, minlength=table.shape[1])
+    table = (sums.T + strength * table + _SPREAD_ROWS / 2) / (counts + strength + _SPREAD_ROWS)
+    return AttributeTable(table.clip(max=1.0), likelihood=likelihood)

@@ -1,0 +1,85 @@
+"""How one member's labels relate to the targets, and the kernels that follow from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from scipy import sparse
+
+from skens.costs import AttributeTable, Cost, Similarity
+from skens.transport import Kernel, SparseKernel
+
+Made = TypeVar("Made")
+
+
+class MissingCostError(ValueError):
+    """A member predicts labels that are not targets, and nothing says how they relate."""
+
+
+class Link(NamedTuple):
+    """A member's cost or kernel, in the order of its columns and of the targets."""
+
+    relation: Cost | Similarity | Kernel
+    positions: np.ndarray | None = None  # under the default cost, the target that each label is
+
+    @classmethod
+    def direct(cls, positions: np.ndarray, n_targets: int) -> Link:
+        """The default cost. A label at position -1 is no target, and costs 1 against each."""
+        rows = np.flatnonzero(positions >= 0)
+        entries = (np.zeros(len(rows)), (rows, positions[rows]))
+        cost = Cost(sparse.csr_array(entries, shape=(len(positions), n_targets)), fill=1.0)
+        return cls(cost._compact(), positions if len(rows) == len(positions) else None)
+
+    @staticmethod
+    def selection(positions: np.ndarray, n_targets: int) -> Kernel:
+        """The kernel with a 1 from each of a member's labels to the same target."""
+        entries = (np.ones(len(positions)), (np.arange(len(positions)), positions))
+        return SparseKernel(sparse.csr_array(entries, shape=(len(positions), n_targets)))
+
+    @property
+    def by_likelihood(self) -> bool:
+        """Whether the member scores attributes that a likelihood turns into classes."""
+        return isinstance(self.relation, AttributeTable) and self.relation.likelihood
+
+    def kernel(self, reg: object, *, balanced: bool) -> Kernel:
+        """The kernel for a barycenter."""
+        if isinstance(self.relation, Cost):
+            return self.relation._kernel(reg, balanced=balanced)
+        return self.relation if isinstance(self.relation, Kernel) else self.relation.to_kernel()
+
+    def carrier(self) -> Kernel | None:
+        """The kernel that carries the member to the targets alone; None if it is there already."""
+        n_targets = self.relation.shape[1]
+        if self.positions is not None:
+            same = np.array_equal(self.positions, np.arange(n_targets))
+            return None if same else self.selection(self.positions, n_targets)
+        if isinstance(self.relation, Cost):
+            return self.relation._shares(auto_reg([self]))
+        return self.kernel(None, balanced=True)
+
+
+def for_each(links: Sequence[Link], make: Callable[[Link], Made]) -> list[Made]:
+    """``make(link)`` for each link. Members that share a link share the result."""
+    made = {key: make(link) for key, link in {id(link): link for link in links}.items()}
+    return [made[id(link)] for link in links]
+
+
+def have_costs(links: Sequence[Link]) -> bool:
+    """Whether there is a cost for `reg` to act on."""
+    return any(isinstance(link.relation, Cost) for link in links)
+
+
+def auto_reg(links: Sequence[Link]) -> float:
+    """A `reg` that is free of the costs' scale and doesn't blur: g / (ln M + 12).
+
+    g is the median, over all rows, of the gap between a row's smallest cost and its next. All other
+    targets together then get at most exp(-12) of the similarity of the nearest.
+    """
+    gaps = np.concatenate(
+        for_each(links, lambda x: x.relation._gaps() if isinstance(x.relation, Cost) else [])
+    )
+    n_targets = links[0].relation.shape[1]
+    return (float(np.median(gaps)) if len(gaps) else 1.0) / (math.log(n_targets) + 12)

@@ -1,0 +1,104 @@
+"""Work out the target labels, and their order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from skens._checks import preview
+from skens.combine import _labels
+from skens.combine._alignment import axes_of, shape_of
+from skens.combine._layout import Member
+from skens.combine._truth import Truth
+
+
+def find_targets(
+    name: str, matrices: list[Any], members: Sequence[Member], classes: Any, truth: Truth | None
+) -> np.ndarray:
+    """The target labels, in the order of unlabelled columns."""
+    if classes is not None and (np.ndim(classes) != 1 or not len(classes)):
+        raise ValueError(f"classes={classes!r} is not valid. Give a list of the target labels.")
+    columns = next((axes[1] for axes in map(axes_of, matrices) if axes), None)
+    if truth is not None and truth.is_indicator:
+        return _indicated_targets(name, columns, members, classes, truth)
+    seen = None if truth is None else np.unique(truth.y)
+    if classes is not None:
+        targets, source = np.asarray(classes), "classes"
+    elif columns is not None:
+        targets, source = np.sort(np.array(columns)), f"the columns of {name}"
+    else:
+        targets, source = _implied_targets(name, matrices, members, seen), "the members' labels"
+    _labels.check_distinct(list(targets), source)
+    if seen is None:
+        return targets
+    if unknown := _labels.missing(list(seen), list(targets)):
+        raise ValueError(
+            f"y holds the labels {preview(unknown)}, which are not among {source}, "
+            f"{preview(targets)}. Add them there, or drop those rows."
+            f"{_labels.near_misses(unknown, list(targets))}"
+        )
+    return _typed_like(targets, seen, reorder=classes is None)
+
+
+def _indicated_targets(
+    name: str, columns: Any, members: Sequence[Member], classes: Any, truth: Truth
+) -> np.ndarray:
+    """The labels of the columns of a 2-D y. Its order stays, since metrics compare by position."""
+    count = truth.y.shape[1]
+    orders = [labels for labels in (truth.names, classes) if labels is not None]
+    if not orders:
+        found = [columns, *(member.labels for member in members)]
+        orders = [own for own in found if own is not None and len(own) == count]
+        orders = [own for own in orders if not _labels.missing(own, orders[0])]
+        if not orders and columns is not None:
+            orders = [columns]
+    targets = list(orders[0]) if orders else list(range(count))
+    _labels.check_distinct(targets, "the labels of y")
+    if len(targets) != count:
+        source = f"the columns of {name}" if classes is None else "classes"
+        raise ValueError(
+            f"y has {count} columns, but there are {len(targets)} labels in {source}, "
+            f"{preview(targets)}. Give y a column for each, or list y's labels in classes=."
+        )
+    for other in orders[1:]:
+        if _labels.keys(other) != _labels.keys(targets):
+            raise ValueError(
+                f"The columns of y could be {preview(targets)} or {preview(other)}. Either name "
+                "them, in a DataFrame, or list them in classes=."
+            )
+    stated = truth.names is not None or classes is not None
+    return np.array(targets if stated else _labels.from_text(targets))
+
+
+def _typed_like(targets: np.ndarray, seen: np.ndarray, *, reorder: bool) -> np.ndarray:
+    """The targets in y's type, so that predictions can be compared with y."""
+    if len(targets) == len(seen):
+        typed = seen[_labels.positions(list(targets), list(seen))]
+    elif seen.dtype.kind in "OU":
+        typed = targets.astype(str).astype(seen.dtype if seen.dtype == object else str)
+    elif targets.dtype.kind in "OU":
+        typed = np.array(_labels.from_text(list(targets)))
+    else:
+        typed = targets
+    return np.sort(typed) if reorder else typed
+
+
+def _implied_targets(
+    name: str, matrices: list[Any], members: Sequence[Member], seen: Any
+) -> np.ndarray:
+    # The members without a cost predict the targets themselves.
+    direct = [m.labels for m, matrix in zip(members, matrices, strict=True) if matrix is None]
+    named = [labels for labels in direct if labels is not None]
+    if named and (seen is None or not any(_labels.missing(seen, labels) for labels in named)):
+        union = {_labels.key(label): label for labels in named for label in labels}
+        return np.sort(np.array(_labels.from_text(list(union.values()))))
+    if seen is not None:
+        return seen
+    given = next((matrix for matrix in matrices if matrix is not None), None)
+    n_targets = len(members[0].columns) if given is None else shape_of(name, given)[1]
+    shared = members[0].labels
+    if shared and len(shared) == n_targets and all(member.labels == shared for member in members):
+        return np.sort(np.array(_labels.from_text(shared)))
+    return np.arange(n_targets)

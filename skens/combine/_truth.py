@@ -1,0 +1,86 @@
+"""The labels that `fit` is given."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, column_or_1d
+
+from skens.combine import _labels
+from skens.combine._table import Table
+from skens.transport._arrays import to_numpy
+
+
+class Truth(NamedTuple):
+    """`y`, checked, and the rows' weights."""
+
+    y: np.ndarray  # a label for each row, or an indicator matrix
+    weights: np.ndarray
+    names: list[Any] | None = None  # of an indicator's columns
+
+    @property
+    def is_indicator(self) -> bool:
+        """Whether a row may have several labels."""
+        return self.y.ndim == 2
+
+    def labels(self) -> list[Any]:
+        """The labels that it names."""
+        return list(self.names or ()) if self.is_indicator else list(np.unique(self.y))
+
+    def coded(self, targets: np.ndarray) -> Truth:
+        """The same rows, with each label replaced by its position among `targets`."""
+        if self.is_indicator:
+            return self._replace(y=self.y.astype(np.float64))
+        seen, codes = np.unique(self.y, return_inverse=True)
+        return self._replace(y=_labels.positions(list(seen), list(targets))[codes])
+
+    def take(self, rows: Any) -> Truth:
+        """Some of the rows."""
+        return self._replace(y=self.y[rows], weights=self.weights[rows])
+
+
+def read_truth(y: Any, sample_weight: Any, table: Table, estimator: Any) -> Truth | None:
+    """The checked labels, or None if there are none."""
+    if y is None:
+        if sample_weight is not None:
+            raise ValueError("sample_weight is given, but y is not. Give both, or neither.")
+        return None
+    names = list(y.columns) if hasattr(y, "columns") else None
+    y = to_numpy(y) if isinstance(y, torch.Tensor) else y.toarray() if sparse.issparse(y) else y
+    y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=estimator)
+    if y.ndim == 2 and y.shape[1] > 1:
+        if not (valid := np.isin(y, (0, 1))).all():
+            raise ValueError(
+                f"y has {y.shape[1]} columns, and holds {y[~valid].tolist()[0]!r}. Give one label "
+                "per row, or a column of 0 and 1 for each label."
+            )
+    else:
+        y = column_or_1d(y, warn=True)
+        check_classification_targets(y)
+    if len(y) != len(table.values):
+        axes = " A 3-D X has the axes (samples, members, labels)." if table.depth else ""
+        raise ValueError(
+            f"X has {len(table.values)} rows, but y has {len(y)}. Give a label per row.{axes}"
+        )
+    unnamed = y.ndim == 1 or names == list(range(y.shape[1]))
+    return Truth(y, _checked_weights(sample_weight, len(y)), None if unnamed else names)
+
+
+def _checked_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(n_rows)
+    weights = to_numpy(sample_weight).astype(np.float64)
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, but X has {n_rows} rows. Give one weight each."
+        )
+    if not (((weights >= 0) & (weights < np.inf)).all() and weights.any()):
+        raise ValueError(
+            f"sample_weight ranges from {weights.min()} to {weights.max()}. Give finite weights "
+            "that are not negative, and not all zero."
+        )
+    return weights

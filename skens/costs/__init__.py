@@ -1,0 +1,28 @@
+"""Say how the members' labels relate to the target labels.
+
+Each builder returns a labelled matrix. A combiner takes it as `cost` or as `kernel` alike, and
+aligns it by name.
+"""
+
+from skens._public import publish as _publish
+from skens.costs._counts import from_confusion, from_cooccurrence
+from skens.costs._matrices import AttributeTable, Cost, Similarity
+from skens.costs._structure import from_graph, from_hierarchy, from_mapping
+from skens.costs._vectors import from_attributes, from_embeddings
+from skens.costs._vocabularies import from_vocabularies
+
+__all__ = [
+    "AttributeTable",
+    "Cost",
+    "Similarity",
+    "from_attributes",
+    "from_confusion",
+    "from_cooccurrence",
+    "from_embeddings",
+    "from_graph",
+    "from_hierarchy",
+    "from_mapping",
+    "from_vocabularies",
+]
+
+_publish(__name__)

@@ -1,0 +1,114 @@
+"""Costs from counts on labelled rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from skens._checks import check_positive
+from skens.costs._matrices import Cost, Similarity
+from skens.costs._names import as_labels, is_frame, labelled_rows, locate, pick_labels
+from skens.transport._arrays import to_numpy
+
+
+def from_cooccurrence(Y: Any, labels: Any = None) -> Cost:
+    """A cost that is low between labels which occur together.
+
+    It is 1 - n(a, b) / sqrt(n(a) n(b)), where n counts the rows that have the labels: 0 from a
+    label to itself, and 1 between labels that never meet.
+
+    Parameters
+    ----------
+    Y : array-like, DataFrame or SciPy sparse matrix of shape (n_samples, n_labels)
+        Whether each row has each label. Use training rows.
+    labels : array-like of shape (n_labels,), optional
+        The columns' labels, unless `Y` has them. Without any, the cost is aligned by position.
+
+    Examples
+    --------
+    >>> from skens.costs import from_cooccurrence
+    >>> Y = [[1, 1, 0], [1, 0, 0], [1, 0, 0], [1, 0, 0], [0, 0, 1]]
+    >>> from_cooccurrence(Y, ["sea", "ship", "tree"]).to_frame()
+          sea  ship  tree
+    sea   0.0   0.5   1.0
+    ship  0.5   0.0   1.0
+    tree  1.0   1.0   0.0
+    """
+    own = Y.columns if is_frame(Y) else None
+    if not sparse.issparse(Y):
+        Y, _ = labelled_rows("Y", Y if own is None else Y.to_numpy(), None, "labels")
+    Y = sparse.csr_array(Y, dtype=np.float64)
+    if len(odd := Y.data[(Y.data != 0) & (Y.data != 1)]):
+        raise ValueError(f"Y holds {odd[0]:.4g}. Give 1 where a row has a label, and else 0.")
+    unused = sparse.diags((Y.sum(axis=0) == 0).astype(np.float64))
+    both = sparse.coo_array(Y.T @ Y + unused)
+    counts = both.diagonal()
+    both.data = 1 - both.data / np.sqrt(counts[both.row] * counts[both.col])
+    return Cost(both, pick_labels(own, labels, "labels", Y.shape[1]), fill=1.0)._compact()
+
+
+def from_confusion(
+    y_true: Any,
+    y_pred: Any = None,
+    *,
+    labels: Any = None,
+    targets: Any = None,
+    smoothing: float = 1.0,
+) -> Similarity:
+    """The probability of each target, given the label that a member predicts.
+
+    The member's labels need not be the targets. A combiner's ``learn_cost=True`` does the same
+    from probabilities.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n_samples,), or matrix of shape (n_targets, n_labels)
+        The true targets of rows that the member was not trained on. Or, with no `y_pred`, counts
+        as ``sklearn.metrics.confusion_matrix`` or ``pd.crosstab(y_true, y_pred)`` lays them out.
+    y_pred : array-like of shape (n_samples,), optional
+        The labels that the member predicted.
+    labels, targets : array-like, optional
+        All of the member's labels and all targets, if the rows lack some; or the names of a
+        matrix's columns and rows.
+    smoothing : float, default=1.0
+        The number of rows that are added for each label, spread evenly over the targets.
+
+    Examples
+    --------
+    >>> from skens.costs import from_confusion
+    >>> from_confusion(["cat", "dog", "dog", "dog"], ["small", "big", "big", "big"]).to_frame()
+             cat    dog
+    big    0.125  0.875
+    small  0.750  0.250
+    """
+    check_positive("smoothing", smoothing, also=[0, 0.0])
+    if y_pred is None:
+        counts, targets = labelled_rows("y_true", y_true, targets, "targets")
+        own = y_true.columns if is_frame(y_true) else None
+        counts, labels = counts.T, pick_labels(own, labels, "labels", counts.shape[1])
+        if counts.min() < 0:
+            raise ValueError(f"y_true holds {counts.min():.4g}. Give a matrix of counts.")
+    else:
+        rows, labels = _codes("y_pred", y_pred, "labels", labels)
+        columns, targets = _codes("y_true", y_true, "targets", targets)
+        if rows.shape != columns.shape or rows.ndim != 1:
+            raise ValueError(
+                f"y_true has shape {columns.shape} and y_pred {rows.shape}. Give both one label "
+                "per row; to learn from probabilities, set the combiner's learn_cost=True."
+            )
+        counts = np.zeros((len(labels), len(targets)))
+        np.add.at(counts, (rows, columns), 1)
+    counts = counts + smoothing / counts.shape[1]
+    counts += counts.sum(axis=1, keepdims=True) == 0  # a label never predicted favours no target
+    return Similarity(counts / counts.sum(axis=1, keepdims=True), labels, targets)
+
+
+def _codes(name: str, values: Any, known_name: str, known: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Where each value stands among the labels, and those labels."""
+    values = to_numpy(values)
+    seen, codes = np.unique(values, return_inverse=True)
+    labels = as_labels(known_name, seen if known is None else known)
+    places = locate(seen.tolist(), labels.tolist(), name, known_name)
+    return places[codes].reshape(values.shape), labels

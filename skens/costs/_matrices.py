@@ -1,0 +1,296 @@
+"""Matrices that relate a member's labels (rows) to the target labels (columns)."""
+
+from __future__ import annotations
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy import sparse
+
+from skens._checks import preview
+from skens.costs._names import as_labels, is_frame, locate, pick_labels
+from skens.transport import DenseKernel, Kernel, SparseKernel
+from skens.transport._arrays import to_numpy
+from skens.transport._barycenter import kernel_of_cost
+from skens.transport._kernels import as_cost, as_matrix, check_similarities
+from skens.transport._sparse import as_floor, as_sparse_cost, as_sparse_similarities
+
+Self = TypeVar("Self", bound="Labelled")
+
+_SMALL = 128 * 128  # up to this many entries, dense products are faster however many are stored
+_DENSE_SHARE = 0.25  # and they are from this share of stored entries on
+_BLOCK = 2**22  # entries in a temporary
+
+
+class Labelled(ABC):
+    """A dense or sparse matrix with labels. It is never changed, so copies may share it."""
+
+    _values: Any
+    _rest: float  # the value of what a sparse matrix doesn't store
+    _in_column_order = False  # whether a member's unnamed columns are known to follow the rows
+
+    def _label(self, given: Any, labels: Any, targets: Any) -> None:
+        n_labels, n_targets = self.shape
+        index, columns = (given.index, given.columns) if is_frame(given) else (None, None)
+        self.labels = pick_labels(index, labels, "labels", n_labels)
+        self.targets = pick_labels(columns, targets, "targets", n_targets)
+        if self.labels is not None and self.targets is None:
+            same = n_labels == n_targets and columns is None
+            self.targets = self.labels if same else np.arange(n_targets)
+        elif self.targets is not None and self.labels is None:
+            self.labels = np.arange(n_labels)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of labels and of targets."""
+        return self._values.shape
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether only some of the entries are stored."""
+        return sparse.issparse(self._values)
+
+    def to_numpy(self) -> np.ndarray:
+        """All entries, as a new dense array."""
+        if not self.is_sparse:
+            return self._values.copy()
+        values, stored = np.full(self.shape, self._rest), self._values.tocoo()
+        values[stored.row, stored.col] = self._with_rest(stored.data)
+        return values
+
+    def to_frame(self) -> Any:
+        """All entries, as a pandas DataFrame."""
+        import pandas as pd
+
+        return pd.DataFrame(self.to_numpy(), index=self.labels, columns=self.targets)
+
+    def for_labels(self: Self, labels: Any) -> Self:
+        """The rows for a member whose columns have no names.
+
+        Parameters
+        ----------
+        labels : array-like
+            The member's labels in the order of its columns, such as ``model.classes_``.
+        """
+        known = range(self.shape[0]) if self.labels is None else self.labels.tolist()
+        rows = locate(as_labels("labels", labels).tolist(), known, "labels", "the matrix's labels")
+        chosen = self._take(rows, np.arange(self.shape[1]))
+        chosen._in_column_order = True
+        return chosen
+
+    def _take(self: Self, rows: np.ndarray, columns: np.ndarray) -> Self:
+        taken = copy.copy(self)
+        if not np.array_equal(rows, np.arange(self.shape[0])):
+            taken._values = taken._values[rows]
+        if not np.array_equal(columns, np.arange(self.shape[1])):
+            taken._values = taken._values[:, columns]
+        if self.labels is not None:
+            taken.labels, taken.targets = self.labels[rows], self.targets[columns]
+        return taken
+
+    def _named(self: Self, labels: np.ndarray, targets: np.ndarray) -> Self:
+        named = copy.copy(self)
+        named.labels, named.targets, named._in_column_order = labels, targets, True
+        return named
+
+    def _compact(self: Self) -> Self:
+        """The same entries, held in the form in which products are faster."""
+        size = math.prod(self.shape)
+        if self.is_sparse and (size <= _SMALL or self._values.nnz > _DENSE_SHARE * size):
+            self._values = self.to_numpy()
+        return self
+
+    @abstractmethod
+    def _with_rest(self, stored: np.ndarray) -> np.ndarray:
+        """The entries that a sparse matrix's stored values stand for."""
+
+    def __sklearn_clone__(self: Self) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        form = f"{self.shape[0]} x {self.shape[1]}{', sparse' if self.is_sparse else ''}"
+        if self.labels is not None:
+            form += f", {preview(self.labels[:4], 3)} -> {preview(self.targets[:4], 3)}"
+        return f"<{type(self).__name__} {form}>"
+
+
+class Cost(Labelled):
+    """The cost of moving mass from each label to each target. `reg` sets how far it spreads.
+
+    Parameters
+    ----------
+    values : array-like, DataFrame or SciPy sparse matrix of shape (N, M)
+        The costs; ``inf`` forbids a move. A stored zero of a sparse matrix is a free move.
+    labels : array-like of shape (N,), optional
+        The rows' labels. A matrix without any is aligned by position.
+    targets : array-like of shape (M,), optional
+        The columns' labels. For a square matrix they are `labels` by default.
+    fill : float, default=inf
+        The cost of the moves that a sparse matrix doesn't store.
+
+    Attributes
+    ----------
+    labels, targets : ndarray or None
+
+    Examples
+    --------
+    >>> from skens.costs import Cost
+    >>> Cost([[0, 1], [2, 0]], labels=["low", "high"]).to_frame()
+          low  high
+    low   0.0   1.0
+    high  2.0   0.0
+    """
+
+    def __init__(
+        self, values: Any, labels: Any = None, targets: Any = None, *, fill: float = math.inf
+    ) -> None:
+        if sparse.issparse(values):
+            self._values = as_sparse_cost(values, fill)
+        elif fill != math.inf:
+            raise ValueError(f"fill={fill!r}, but values is dense. Leave fill out.")
+        else:
+            self._values = to_numpy(as_cost(values)).copy()
+        self._rest = float(fill)
+        self._label(values, labels, targets)
+
+    def to_kernel(self, reg: Any) -> Kernel:
+        """The kernel ``exp(-cost / reg)``, for `skens.transport.barycenter`."""
+        return self._kernel(reg, balanced=False)
+
+    def _kernel(self, reg: Any, *, balanced: bool) -> Kernel:
+        if self.is_sparse:
+            return SparseKernel.from_cost(self._values, reg, self._rest)
+        return kernel_of_cost(self._values, reg, balanced=balanced)
+
+    def _with_rest(self, stored: np.ndarray) -> np.ndarray:
+        return stored
+
+    def _least(self) -> np.ndarray:
+        """The smallest cost in each row."""
+        return self._row_minima(self._values.data) if self.is_sparse else self._values.min(axis=1)
+
+    def _row_minima(self, stored: np.ndarray) -> np.ndarray:
+        counts = np.diff(self._values.indptr)
+        minima = np.where(counts < self.shape[1], self._rest, np.inf)
+        np.minimum.at(minima, np.repeat(np.arange(len(counts)), counts), stored)
+        return minima
+
+    def _gaps(self) -> np.ndarray:
+        """For each row that has one, the gap between its smallest cost and its next."""
+        least = self._least().astype(np.float64)
+        # Costs that differ by rounding alone, as computed distances do, are ties.
+        ties = least + 4 * np.finfo(np.float32).eps * np.abs(least)
+        if self.is_sparse:
+            stored = self._values.data
+            above = stored > np.repeat(ties, np.diff(self._values.indptr))
+            following = self._row_minima(np.where(above, stored, np.inf))
+        else:
+            count = math.ceil(self._values.size / _BLOCK)
+            blocks = zip(*(np.array_split(a, count) for a in (self._values, ties)), strict=True)
+            following = np.concatenate(
+                [np.where(rows > tie[:, None], rows, np.inf).min(axis=1) for rows, tie in blocks]
+            )
+        gaps = following - least
+        return gaps[(gaps > 0) & (gaps < np.inf)]
+
+    def _shares(self, reg: float) -> Kernel:
+        """``exp(-cost / reg)`` with rows that sum to 1."""
+        least = self._least().astype(np.float64)
+        with np.errstate(under="ignore"):
+            if not self.is_sparse:
+                values = np.exp((least[:, None] - self._values) / reg)
+                return DenseKernel(values / values.sum(axis=1, keepdims=True))
+            values, counts = self._values.copy(), np.diff(self._values.indptr)
+            floors = np.exp((least - self._rest) / reg)
+            values.data = np.exp((np.repeat(least, counts) - values.data) / reg)
+        values.data = np.maximum(values.data - np.repeat(floors, counts), 0)
+        totals = values.sum(axis=1) + floors * self.shape[1]
+        values.data /= np.repeat(totals, counts)
+        return SparseKernel(values, floors / totals)
+
+
+class Similarity(Labelled):
+    """How much of each label's mass each target takes: a kernel, which `reg` doesn't change.
+
+    Parameters
+    ----------
+    values : array-like, DataFrame or SciPy sparse matrix of shape (N, M)
+        The similarities, finite and not negative.
+    labels : array-like of shape (N,), optional
+        The rows' labels. A matrix without any is aligned by position.
+    targets : array-like of shape (M,), optional
+        The columns' labels. For a square matrix they are `labels` by default.
+    floor : float, default=0.0
+        What is added to every entry of a sparse matrix.
+
+    Attributes
+    ----------
+    labels, targets : ndarray or None
+    """
+
+    def __init__(
+        self, values: Any, labels: Any = None, targets: Any = None, *, floor: float = 0.0
+    ) -> None:
+        if sparse.issparse(values):
+            self._values = as_sparse_similarities(values)
+            as_floor(floor, n_rows=None)
+        elif floor != 0:
+            raise ValueError(f"floor={floor!r}, but values is dense. Add it to the values.")
+        else:
+            self._values = to_numpy(as_matrix("kernel", values)).copy()
+            check_similarities(self._values)
+        self._rest = float(floor)
+        self._label(values, labels, targets)
+
+    def to_kernel(self) -> Kernel:
+        """The kernel, for `skens.transport.barycenter`."""
+        if self.is_sparse:
+            return SparseKernel(self._values, self._rest)
+        return DenseKernel(self._values)
+
+    def _with_rest(self, stored: np.ndarray) -> np.ndarray:
+        return stored + self._rest
+
+
+class AttributeTable(Similarity):
+    """Which attributes (rows) each class (column) has; see `from_attributes`.
+
+    A combiner reads the member that it belongs to as one score from 0 to 1 for each attribute.
+
+    Parameters
+    ----------
+    values : array-like or DataFrame of shape (n_attributes, n_classes)
+        From 0, for an attribute that a class lacks, to 1.
+    labels, targets : array-like, optional
+        The names of the attributes, and of the classes.
+    likelihood : bool, default=False
+        Whether the scores reach the classes by a Bernoulli likelihood, and not by a kernel.
+    """
+
+    _in_column_order = True
+
+    def __init__(
+        self, values: Any, labels: Any = None, targets: Any = None, *, likelihood: bool = False
+    ) -> None:
+        super().__init__(values.toarray() if sparse.issparse(values) else values, labels, targets)
+        if self._values.max() > 1:
+            raise ValueError(
+                f"The table of attributes holds {self._values.max():.4g}. Give values from 0, for "
+                "an attribute that a class lacks, to 1; divide percentages by 100."
+            )
+        self.likelihood = likelihood
+
+    def to_kernel(self) -> Kernel:
+        """The table, with each class's column scaled to sum to 1."""
+        totals = self._values.sum(axis=0)
+        if not totals.all():
+            bare = np.flatnonzero(totals == 0)
+            raise ValueError(
+                f"The classes {preview(bare if self.targets is None else self.targets[bare])} have "
+                "no attribute, so no mass could reach them. Give each class one, or set "
+                "likelihood=True, which also counts the attributes that are absent."
+            )
+        return DenseKernel(self._values / totals)

@@ -1,0 +1,242 @@
+"""Costs from what is known of the labels: a mapping, a hierarchy or a graph."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from skens._checks import check_positive, preview
+from skens.costs._matrices import Cost
+from skens.costs._names import as_labels, in_natural_order, is_group, locate
+
+_MOST_ENTRIES = 2**27
+
+
+def from_mapping(mapping: Any, targets: Any = None) -> Cost:
+    """A cost of 0 from each of a member's labels to the targets that it covers, and 1 to the rest.
+
+    Parameters
+    ----------
+    mapping : dict or Series
+        From each label to a target, or to a list of them. Labels may overlap. One with an empty
+        list says nothing about the target.
+    targets : array-like, optional
+        All target labels, if there are some that no label covers.
+
+    Examples
+    --------
+    >>> from skens.costs import from_mapping
+    >>> from_mapping({"animal": ["cat", "dog"], "vehicle": "van"}).to_frame()
+             cat  dog  van
+    animal   0.0  0.0  1.0
+    vehicle  1.0  1.0  0.0
+    """
+    if not hasattr(mapping, "items") or not len(mapping):
+        raise TypeError(
+            f"mapping={mapping!r:.60} is not valid. Give a dict from each of a member's labels to "
+            "the targets that it covers, such as {'animal': ['cat', 'dog']}."
+        )
+    pairs = [(label, target) for label, own in mapping.items() for target in _several(own)]
+    labels = in_natural_order(label for label, _ in mapping.items())
+    covered = [target for _, target in pairs]
+    targets = as_labels("targets", in_natural_order(covered) if targets is None else targets)
+    rows = locate((label for label, _ in pairs), labels, "mapping", "its keys")
+    columns = locate(covered, targets.tolist(), "mapping", "targets")
+    return _cost([_links(rows, columns, (len(labels), len(targets)))], labels, targets, fill=1.0)
+
+
+def from_hierarchy(tree: Any, targets: Any = None, *, max_height: int | None = None) -> Cost:
+    """A cost from every node of a taxonomy to its leaves, so it serves members of any level.
+
+    It is 0 where one of the two lies under the other. Otherwise it is the height, above the
+    leaves, of their lowest common ancestor: 1 between sister leaves.
+
+    Parameters
+    ----------
+    tree : dict, or list of paths
+        From each node to its children, as a list or as a dict of the same kind; or from each node
+        to its parent; or paths such as ``("animal", "pet", "cat")``, also as the rows of a
+        DataFrame. A node may have several parents, and there may be several roots.
+    targets : array-like, optional
+        The nodes to predict, if they are not the leaves.
+    max_height : int, optional
+        The largest cost. A low one keeps the cost of a large taxonomy sparse.
+
+    Examples
+    --------
+    >>> from skens.costs import from_hierarchy
+    >>> from_hierarchy({"animal": ["cat", "dog"], "vehicle": ["van"]}).to_frame()
+             cat  dog  van
+    animal   0.0  0.0  2.0
+    cat      0.0  1.0  2.0
+    dog      1.0  0.0  2.0
+    van      2.0  2.0  0.0
+    vehicle  2.0  2.0  0.0
+    """
+    check_positive("max_height", max_height, integer=True, also=[None])
+    children: dict[Any, list[Any]] = {}
+    for parent, child in _branches(tree):
+        children.setdefault(child, [])
+        if parent is not None:
+            children.setdefault(parent, []).append(child)
+    heights = _heights(children)
+    nodes = sorted(children, key=lambda node: (isinstance(node, str), node))
+    leaves = [node for node in nodes if not children[node]]
+    targets = as_labels("targets", leaves if targets is None else targets)
+    chosen = locate(targets.tolist(), nodes, "targets", "the nodes of tree")
+
+    edges = [(child, parent) for parent, own in children.items() for child in own]
+    lower, upper = (locate((edge[end] for edge in edges), nodes, "tree", "its nodes") for end in (0, 1))
+    up = _links(lower, upper, (len(nodes), len(nodes)))
+    *_, under = _reach(up, max(heights.values()))  # under[a, b]: a is b, or lies under it
+    height = np.array([heights[node] for node in nodes])
+    n_roots = int(np.sum(np.diff(up.indptr) == 0))
+    top = min(max(1, height.max() + (n_roots > 1)), max_height or math.inf)
+    levels = [(under + under.T)[:, chosen]]
+    for level in range(1, int(top)):
+        ancestors = under[:, np.flatnonzero(height == level)]
+        levels.append(_product(ancestors, ancestors[chosen].T, f"max_height={level}"))
+    return _cost(levels, nodes, targets, fill=float(top))
+
+
+def from_graph(graph: Any, labels: Any = None, *, max_distance: int = 1) -> Cost:
+    """A cost that counts the steps between labels in a graph, such as one of synonyms.
+
+    Mass can't move between labels that are further apart than `max_distance`.
+
+    Parameters
+    ----------
+    graph : dict, list of groups, SciPy sparse matrix or networkx graph
+        From each label to its neighbours; or groups, such as pairs or WordNet's synsets, all of
+        whose labels are neighbours; or an adjacency matrix. Links go both ways, and have no weight.
+    labels : array-like, optional
+        The labels to keep, in order. The graph may lack some, and its other nodes are left out.
+        For a matrix, the labels of its rows. By default all nodes, sorted.
+    max_distance : int, default=1
+        The most steps that mass can take.
+
+    Examples
+    --------
+    >>> from skens.costs import from_graph
+    >>> from_graph([("auto", "car"), ("car", "van")]).to_frame()
+          auto  car  van
+    auto   0.0  1.0  inf
+    car    1.0  0.0  1.0
+    van    inf  1.0  0.0
+    """
+    check_positive("max_distance", max_distance, integer=True)
+    if sparse.issparse(graph):
+        if graph.shape[0] != graph.shape[1]:
+            raise ValueError(f"graph has shape {graph.shape}. Give a square adjacency matrix.")
+        steps = sparse.csr_array(graph != 0)
+    else:
+        groups = _groups(graph)
+        nodes = {node for group in groups for node in group}
+        labels = as_labels("labels", sorted(nodes) if labels is None else labels)
+        index = {label: at for at, label in enumerate(labels.tolist())}
+        if nodes and nodes.isdisjoint(index):
+            raise ValueError(
+                f"None of labels, {preview(labels)}, is in graph, whose nodes are "
+                f"{preview(nodes)}. Spell them alike in both."
+            )
+        pairs = [(index[n], at) for at, group in enumerate(groups) for n in group if n in index]
+        rows, columns = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
+        belongs = _links(rows, columns, (len(labels), len(groups)))
+        steps = belongs @ belongs.T
+    return _cost(list(_reach(steps + steps.T, max_distance)), labels, None, fill=math.inf)
+
+
+def _several(value: Any) -> Iterable[Any]:
+    return value if is_group(value) else [value]
+
+
+def _groups(graph: Any) -> list[Sequence[Any]]:
+    if hasattr(graph, "nodes") and hasattr(graph, "edges"):
+        return [*([node] for node in graph.nodes), *graph.edges()]
+    if isinstance(graph, Mapping):
+        return [(node, other) for node, own in graph.items() for other in [node, *_several(own)]]
+    groups = list(graph) if is_group(graph) and not hasattr(graph, "shape") else []
+    if not groups or not all(map(is_group, groups)):
+        raise TypeError(
+            f"graph={graph!r:.60} is not valid. Give a dict from each label to its neighbours, a "
+            "list of groups such as [('car', 'auto')], or a SciPy sparse adjacency matrix."
+        )
+    return [list(group) for group in groups]
+
+
+def _branches(tree: Any) -> Iterator[tuple[Any, Any]]:
+    """Pairs of parent and child. A root has the parent None."""
+    if hasattr(tree, "columns"):
+        tree = [[node for node in row if node is not None and node == node] for row in tree.values]
+    if hasattr(tree, "items") and not any(is_group(value) for _, value in tree.items()):
+        yield from ((parent, child) for child, parent in tree.items())
+    elif hasattr(tree, "items"):
+        yield from _nested(None, dict(tree))
+    elif is_group(tree) and all(map(is_group, paths := list(tree))):
+        for path in paths:
+            # A class may be alone in a group of its own name.
+            yield from itertools.pairwise([None, *(node for node, _ in itertools.groupby(path))])
+
+
+def _nested(parent: Any, below: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(below, Mapping):
+        for node, own in below.items():
+            yield parent, node
+            yield from _nested(node, own)
+    elif is_group(below):
+        for each in below:
+            yield from _nested(parent, each)
+    elif below is not None and below != parent:
+        yield parent, below
+
+
+def _heights(children: dict[Any, list[Any]]) -> dict[Any, int]:
+    if not children:
+        raise TypeError(
+            "tree is not valid. Give a dict from each node to its children or to its parent, or a "
+            "list of paths such as [('animal', 'cat')]."
+        )
+    heights: dict[Any, int] = {}
+    try:
+        for node in graphlib.TopologicalSorter(children).static_order():
+            heights[node] = max((heights[child] + 1 for child in children[node]), default=0)
+    except graphlib.CycleError as error:
+        raise ValueError(
+            f"tree has the cycle {preview(error.args[1])}. Give each node a name of its own."
+        ) from None
+    return heights
+
+
+def _links(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Any:
+    return sparse.csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape=shape)
+
+
+def _reach(steps: Any, most: int) -> Iterator[Any]:
+    """What each node reaches within 0, 1, ... `most` steps."""
+    reached = sparse.csr_array(sparse.identity(steps.shape[0], dtype=bool))
+    yield reached
+    for count in range(most):
+        reached = reached + _product(reached, steps, f"max_distance={count}")
+        yield reached
+
+
+def _product(left: Any, right: Any, way_out: str) -> Any:
+    terms = int(left.sum(axis=0) @ right.sum(axis=1))
+    if (size := min(terms, left.shape[0] * right.shape[1])) > _MOST_ENTRIES:
+        raise ValueError(f"The cost would hold up to {size:,} entries. Set {way_out} or less.")
+    return left @ right
+
+
+def _cost(levels: list[Any], labels: Any, targets: Any, *, fill: float) -> Cost:
+    """The cost that is i for the pairs that `levels[i]` is the first to hold."""
+    nearness = sparse.csr_array(levels[0].shape)
+    for cost, level in enumerate(levels):
+        nearness = nearness.maximum(level.astype(np.float64) * (len(levels) - cost))
+    nearness.data = len(levels) - nearness.data
+    return Cost(nearness, labels, targets, fill=fill)._compact()
