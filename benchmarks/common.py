@@ -6,13 +6,15 @@ import gzip
 import io
 import os
 import platform
+import re
 import textwrap
 import time
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
 
+import joblib
 import numpy as np
 import torch
 from sklearn.metrics import log_loss
@@ -39,12 +41,18 @@ class Table(NamedTuple):
     ratios: dict[str, float]  # a short label for each headline speed-up, for the plot
 
 
-def markdown(table):
+def markdown(table, level=3):
     """The table under its title and note."""
     head, *body = ("| " + " | ".join(map(str, row)) + " |" for row in (table.columns, *table.rows))
     rule = "|" + "---|" * len(table.columns)
     note = textwrap.fill(table.note, 100, break_long_words=False, break_on_hyphens=False)
-    return "\n".join([f"### {table.title}", "", note, "", head, rule, *body, ""])
+    return "\n".join([f"{'#' * level} {table.title}", "", note, "", head, rule, *body, ""])
+
+
+def _device(name):
+    if name != "cpu" and not (name.startswith("cuda") and torch.cuda.is_available()):
+        raise argparse.ArgumentTypeError(f"{name!r} can't be used here; give cpu, or cuda on a GPU")
+    return name
 
 
 def settings_parser(description):
@@ -53,14 +61,14 @@ def settings_parser(description):
     parser.add_argument("--data", type=Path, help="a folder with letter/letter.npz")
     parser.add_argument("--fashion", type=Path, help="a folder with Fashion-MNIST's idx files")
     parser.add_argument("--quick", action="store_true", help="less work, and rougher figures")
-    parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
+    parser.add_argument("--device", default="cpu", type=_device, help="cpu (the default) or cuda")
     return parser
 
 
 def run_alone(measure, description):
     """The `main` of a module that offers `measure`: `python -m benchmarks.NAME [options]`."""
     settings = Settings(**vars(settings_parser(description).parse_args()))
-    describe_machine()
+    print(machine(settings.device))
     for table in measure(settings):
         print("\n" + markdown(table), end="", flush=True)
 
@@ -89,7 +97,7 @@ def arguments(description, **extra):
         "--data",
         type=Path,
         required=True,
-        help="a folder with letter/letter.npz and uci/concrete.npz; see doc/performance.md",
+        help="a folder with letter/letter.npz and uci/concrete.npz; see doc/accuracy.md",
     )
     for name, options in extra.items():
         parser.add_argument(f"--{name}", **options)
@@ -101,6 +109,19 @@ def load_letter(folder):
     with np.load(folder / "letter" / "letter.npz") as stored:
         X, y = stored["X"].astype(np.float32), np.unique(stored["y"], return_inverse=True)[1]
     return (X[:16000], y[:16000]), (X[16000:], y[16000:])
+
+
+def letter_or_like(folder):
+    """Letter with standardised features; without a folder, random clusters of the same shapes."""
+    if folder is None:
+        rng = np.random.default_rng(0)
+        y = rng.integers(26, size=20000)
+        X = (rng.normal(size=(26, 16))[y] + rng.normal(size=(20000, 16))).astype(np.float32)
+        parts = (X[:16000], y[:16000]), (X[16000:], y[16000:])
+    else:
+        parts = load_letter(folder)
+    mean, scale = parts[0][0].mean(axis=0), parts[0][0].std(axis=0)
+    return [((X - mean) / scale, y) for X, y in parts]
 
 
 def load_fashion(folder):
@@ -193,6 +214,25 @@ def header(*cells):
     print()
     row(*cells)
     print("|" + "---|" * len(cells))
+
+
+def machine(device="cpu"):
+    """The hardware and the versions, as a part of a sentence."""
+    processor = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError):
+        named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        processor = named[1] if named else processor
+    hardware = (
+        f"{joblib.cpu_count()} cores ({processor}, {torch.backends.cpu.get_cpu_capability()}; "
+        f"torch's threads: {torch.get_num_threads()})"
+    )
+    if device != "cpu":
+        hardware = f"one {torch.cuda.get_device_name(device)} and {hardware}"
+    versions = [f"Python {platform.python_version()}"]
+    for name in ("torch", "scikit-learn", "skorch", "POT", "torchensemble"):
+        with contextlib.suppress(PackageNotFoundError):
+            versions.append(f"{name} {version(name)}")
+    return f"{hardware}, with {', '.join(versions)}"
 
 
 def describe_machine(*peers):

@@ -1,0 +1,66 @@
+"""Measure skens beside its peers. Nothing is written unless --save or --write asks for it."""
+
+import importlib
+from pathlib import Path
+
+import torch
+
+from benchmarks import report
+from benchmarks.common import Settings, machine, settings_parser
+
+PAGE = Path(__file__).parents[1] / "doc" / "performance.md"
+
+
+def command(module, settings):
+    """The command that repeats a measurement, without this machine's folders."""
+    options = {
+        "--quick": settings.quick,
+        "--data DIR": settings.data,
+        "--fashion DIR": settings.fashion and module == "training",
+        f"--device {settings.device}": settings.device != "cpu",
+    }
+    return " ".join(["python -m benchmarks --only", module, *filter(options.get, options)])
+
+
+def run(module, settings):
+    tables = importlib.import_module(f"benchmarks.{module}").measure(settings)
+    return {
+        "module": module,
+        "device": torch.device(settings.device).type,
+        "command": command(module, settings),
+        "machine": machine(settings.device),
+        "tables": [table._asdict() for table in tables],
+    }
+
+
+def main():
+    parser = settings_parser(__doc__)
+    parser.prog = "python -m benchmarks"
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--only", nargs="+", choices=report.MODULES, help="measure only these")
+    source.add_argument("--load", nargs="+", type=Path, help="measure nothing; read saved results")
+    parser.add_argument("--save", type=Path, help="keep the results in this JSON file")
+    parser.add_argument("--write", action="store_true", help=f"put them into doc/{PAGE.name}")
+    options = parser.parse_args()
+    settings = Settings(*(getattr(options, field) for field in Settings._fields))
+    if options.load and settings != Settings():
+        parser.error(
+            "--load measures nothing, so leave out --data, --fashion, --quick and --device"
+        )
+
+    if options.load:
+        coming = (result for path in options.load for result in report.load(path))
+    else:
+        coming = (run(module, settings) for module in options.only or report.MODULES)
+    results = []
+    for result in coming:
+        results = report.merged(results, [result])
+        print(f"## {result['module'].capitalize()}\n\n{report.section(result)}", flush=True)
+        if options.save:  # at once, so that a run that is cut short keeps what it has
+            report.save(results, options.save)
+    if options.write:
+        report.publish(results, PAGE)
+
+
+if __name__ == "__main__":
+    main()
