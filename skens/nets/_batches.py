@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from skens.nets._data import Data, has_targets
 from skens.nets._head import Head
-from skens.nets._inputs import Inputs
+from skens.nets._inputs import Inputs, to_tensor
 from skens.nets._skorch import overridden
-from skens.nets._tensors import Cast, map_tensors
+from skens.nets._tensors import Cast, map_tensors, send
 
 _PLAIN_OPTIONS = {"batch_size", "shuffle", "drop_last"}
 _PROBE_ROWS = 7  # on which a module is tried before it trains
@@ -135,7 +135,7 @@ class Batches(ABC):
         if self.data.weights is None:
             return None
         weights = torch.from_numpy(self.data.weights[rows] * scale)
-        return weights.to(self.cast.device, self.cast.float_type)
+        return send(weights, self.cast.device, self.cast.float_type)
 
 
 class RowBatches(Batches):
@@ -163,12 +163,23 @@ class RowBatches(Batches):
             rows = np.concatenate([self.rng.choice(rows[a:b], b - a) for a, b in self.bounds])
         return rows
 
+    @cached_property
+    def _targets(self) -> torch.Tensor:
+        """All targets on the device, in one copy for the members that want them alike."""
+        y, device = self.data.y, self.cast.device
+
+        def moved() -> tuple[torch.Tensor, np.ndarray]:
+            targets = self.head.target(to_tensor(y), (len(y),), self.y_type)
+            return send(targets, device), y  # which keeps its id from being used again
+
+        return self.data.inputs.remembered((id(y), self.head, self.y_type, device), moved)[0]
+
     def take(self, rows: np.ndarray, weight_scale: Any) -> Batch:
         """The batch of `rows`, which may have a leading axis of members."""
-        y = torch.from_numpy(self.data.y[rows]).to(self.cast.device)
+        y = self._targets.index_select(0, send(torch.from_numpy(rows.ravel()), self.cast.device))
         return Batch(
             self.data.inputs.take(rows, self.cast),
-            self.head.target(y, rows.shape, self.y_type),
+            y.view(*rows.shape, *y.shape[1:]),
             self._weights(rows, weight_scale),
             rows if self.is_fit_data else None,
         )
@@ -241,9 +252,10 @@ class LoaderBatches(Batches):
             X, y = unpack_data(loaded)
             X, y = self.cast(as_tensors(X)), as_tensors(y)
             if isinstance(y, torch.Tensor):
-                y = self.head.target(y.to(self.cast.device), (len(y),), self.y_type)
+                y = send(self.head.target(y, (len(y),), self.y_type), self.cast.device)
             if self.resample:
                 picks = torch.from_numpy(self.rng.integers(get_len(y), size=get_len(y)))
+                picks = send(picks, self.cast.device)
                 X, y, weights = map_tensors(operator.itemgetter(picks), (X, y, weights))
             yield Batch(X, y, weights)
 

@@ -13,6 +13,7 @@ from skens._docs import documented
 from skens.nets._base import BaseNet
 from skens.nets._data import Data
 from skens.nets._mlp import MLP
+from skens.nets._skorch import scale_targets
 
 _PARTS = {
     "module": """
@@ -231,8 +232,7 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
 
     def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Any:
         """The criterion, on the scaled targets."""
-        y = torch.as_tensor(y_true, device=self.device)
-        y = (y - y.new_tensor(self.target_mean_)) / y.new_tensor(self.target_scale_)
+        y = scale_targets(self, torch.as_tensor(y_true, device=self.device))
         return self.criterion_(y_pred, y.to((y_pred[0] if type(y_pred) is tuple else y_pred).dtype))
 
     def partial_fit(

@@ -16,9 +16,9 @@ from skorch.helper import SliceDataset
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from skens._features import check_features
-from skens.nets._tensors import Cast
+from skens.nets._tensors import Cast, free_bytes, send
 
-_MOST_RESIDENT_BYTES = 2**30  # a larger array is cast and moved a batch at a time
+_MOST_RESIDENT_BYTES = 2**30  # outside a GPU; a larger array is cast and moved a batch at a time
 
 
 def unwrap(X: Any) -> tuple[Any, Any]:
@@ -126,18 +126,23 @@ class Inputs:
         taken = []
         for index, part in enumerate(self._parts(self.values)):
             if keep and (resident := self._resident_part(index, part, cast)) is not None:
-                tensor = resident.index_select(0, torch.from_numpy(flat).to(resident.device))
+                tensor = resident.index_select(0, send(torch.from_numpy(flat), resident.device))
             else:
                 found = part[flat].toarray() if sparse.issparse(part) else part[flat]
-                tensor = cast.one(index, _to_tensor(found))
+                tensor = cast.one(index, to_tensor(found))
             taken.append(tensor.view(*rows.shape, *tensor.shape[1:]))
         return self._like_source(taken)
 
     def _resident_part(self, index: int, part: Any, cast: Cast) -> torch.Tensor | None:
+        def if_it_fits() -> torch.Tensor | None:
+            on_gpu = torch.device(cast.device).type == "cuda"
+            room = free_bytes(cast.device) // 2 if on_gpu else _MOST_RESIDENT_BYTES
+            is_index = cast.kinds is not None and cast.kinds[index] == "int64"
+            size = part.size * (torch.int64 if is_index else cast.float_type).itemsize
+            return cast.one(index, to_tensor(part)) if size <= room else None
+
         streamed = self._on_disk[index] or sparse.issparse(part)
-        if streamed or part.size * cast.float_type.itemsize > _MOST_RESIDENT_BYTES:
-            return None
-        return self.remembered((index, cast), lambda: cast.one(index, _to_tensor(part)))
+        return None if streamed else self.remembered((index, cast), if_it_fits)
 
     def subset(self, rows: np.ndarray | None) -> Any:
         """The given rows of `source`, in its own form."""
@@ -187,7 +192,8 @@ def _rows_of(part: Any, rows: np.ndarray) -> Any:
     return part.iloc[rows] if hasattr(part, "iloc") else part[rows]
 
 
-def _to_tensor(values: np.ndarray) -> torch.Tensor:
+def to_tensor(values: np.ndarray) -> torch.Tensor:
+    """Any array of numbers as a tensor, which shares its memory where it can."""
     if values.dtype.kind == "u" and values.itemsize > 1:  # torch barely supports these
         values = values.astype(np.int64)
     native = values.dtype.newbyteorder("=")

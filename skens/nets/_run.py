@@ -64,6 +64,7 @@ class Run:
         self.kept: list[NeuralNet] = []
         self._kept_this_epoch: list[NeuralNet] = []
         check_device(net.device)
+        self.device = torch.device(net.device or "cpu")
         data = net._adapt_to(data, resume=resume, partial=partial) if self.ours else data
         self.epochs = getattr(net, "max_epochs_", net.max_epochs)
         check_positive("max_epochs", self.epochs, integer=True, also=[0])

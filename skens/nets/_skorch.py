@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,8 @@ from skorch import NeuralNet
 from skorch.callbacks import EpochScoring
 from skorch.history import History
 
+from skens.nets._tensors import send
+
 _STOCK_MODULES = {
     "skorch.net",
     "skorch.classifier",
@@ -18,6 +21,7 @@ _STOCK_MODULES = {
     "skens.nets._base",
     "skens.nets._estimators",
 }
+_scalings: weakref.WeakKeyDictionary[NeuralNet, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def overridden(net: NeuralNet, names: Iterable[str]) -> str | None:
@@ -32,6 +36,18 @@ def overridden(net: NeuralNet, names: Iterable[str]) -> str | None:
 def own_fit(net: NeuralNet) -> str | None:
     """The method by which a net takes over its whole training, so that only it can run it."""
     return overridden(net, ("fit", "partial_fit", "fit_loop"))
+
+
+def scale_targets(net: NeuralNet, y: torch.Tensor) -> torch.Tensor:
+    """Values in the units of y, in those that the module of a NetRegressor learns.
+
+    The mean and scale are moved to a device once, and kept where no pickle of the net sees them.
+    """
+    mean, scale = net.target_mean_, net.target_scale_
+    known, key = _scalings.setdefault(net, {}), (y.device, y.dtype, mean.tobytes(), scale.tobytes())
+    if key not in known:
+        known[key] = [send(torch.tensor(values), y.device, y.dtype) for values in (mean, scale)]
+    return (y - known[key][0]) / known[key][1]
 
 
 def unfitted_copy(net: NeuralNet) -> NeuralNet:

@@ -12,7 +12,7 @@ from torch import nn
 
 from skens.nets._batches import Batch
 from skens.nets._head import Head
-from skens.nets._skorch import overridden
+from skens.nets._skorch import overridden, scale_targets
 from skens.nets._tensors import map_tensors
 
 # Criteria that judge each row alone, so that one call can serve all members.
@@ -80,9 +80,8 @@ class Step:
     def to_scores(self, values: torch.Tensor) -> torch.Tensor:
         """Values in the units of `y` as scores, which differ where the net scales its targets."""
         net = self._nets[0]
-        if not hasattr(net, "target_scale_"):
-            return values.to(self.output)
-        return (values - values.new_tensor(net.target_mean_)) / values.new_tensor(net.target_scale_)
+        scaled = hasattr(net, "target_scale_")
+        return scale_targets(net, values) if scaled else values.to(self.output)
 
     def loss(self, output: torch.Tensor) -> torch.Tensor:
         """The net's own loss for `output`, with the rows' weights."""

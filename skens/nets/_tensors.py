@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+_MOST_PINNED_BYTES = 2**26  # torch keeps pinned memory for good
+
 
 def map_tensors(function: Callable[[torch.Tensor], Any], X: Any) -> Any:
     """`X` with `function` applied to each tensor. Dicts are walked in the order of their keys."""
@@ -48,6 +50,21 @@ def float_type(module: torch.nn.Module) -> torch.dtype:
     return next(floats, torch.get_default_dtype())
 
 
+def send(tensor: torch.Tensor, device: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`tensor.to(device, dtype)`, without waiting until a GPU has done its earlier work."""
+    to_gpu = tensor.is_cpu and torch.device(device).type == "cuda"
+    if to_gpu and tensor.layout == torch.strided and tensor.nbytes <= _MOST_PINNED_BYTES:
+        staged = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
+        return staged.to(device, non_blocking=True)
+    return tensor.to(device, dtype)
+
+
+def free_bytes(device: Any) -> int:
+    """The memory that torch can still take on a CUDA device, with what it has cached."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(torch.empty(0, device=device).device)[0] + cached
+
+
 class Cast(NamedTuple):
     """The types and device in which a module wants its input."""
 
@@ -58,7 +75,7 @@ class Cast(NamedTuple):
     def one(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """The input's tensor number `index`, as the module wants it."""
         if self.kinds is None:
-            return tensor.to(self.device)
+            return send(tensor, self.device)
         if index >= len(self.kinds):
             raise ValueError(
                 f"X has more parts than the {len(self.kinds)} seen in fit. Give it the same keys."
@@ -66,7 +83,8 @@ class Cast(NamedTuple):
         kind = self.kinds[index]
         if kind != "float" and tensor.is_floating_point() and not is_whole(tensor):
             raise ValueError("X holds fractions where the module needs integers. Give integers.")
-        return tensor.to(self.device, self.float_type if kind == "float" else getattr(torch, kind))
+        dtype = self.float_type if kind == "float" else getattr(torch, kind)
+        return send(tensor, self.device, dtype)
 
     def __call__(self, X: Any) -> Any:
         """The whole input, as the module wants it."""

@@ -1,106 +1,213 @@
-"""Two ways to run members side by side: as one stack, or each by its own net."""
+"""Ways to run members side by side: as one stack, or each by its own net."""
 
 from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from sklearn.metrics import accuracy_score
+from skorch import NeuralNet
 from skorch.callbacks import EpochScoring, GradientNormClipping, LRScheduler
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from skens.nets._batches import Batch
+from skens.nets._plan import Plan
 from skens.nets._precision import mixed
 from skens.nets._run import Run
-from skens.nets._step import Outputs, split_output
+from skens.nets._step import Outputs, Step, split_output
 from skens.nets._tensors import map_tensors
+from skens.training._chain import ChainStack
+from skens.training._graphs import Replayed
+from skens.training._links import cross_entropy
 from skens.training._optimizer import StackedOptimizer
 from skens.training._stack import Stack
+from skens.training._verify import has_hooks
+
+
+class Outcome(NamedTuple):
+    """What a batch gave, outside any graph and with a first axis of members."""
+
+    losses: torch.Tensor
+    prediction: torch.Tensor
 
 
 class Engine(ABC):
     """The forward pass and the optimizer step for the nets of some `runs`."""
 
-    per_batch: bool  # whether callbacks must hear of each batch as it happens
+    per_batch = True  # whether callbacks must hear of each batch as it happens
+    losses_are_read = True  # whether they may then look at its loss
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        self.runs = runs
-        self.shared = runs[0].plan.together  # whether X lacks the axis of members
+        self.runs, self.lead = runs, runs[0]
+        self.nets = [run.net for run in runs]
+        self.shared = self.lead.plan.together  # whether a batch lacks the axis of members
+        self.training = True
 
-    @abstractmethod
     def set_mode(self, training: bool) -> None:
         """Switch between training and evaluation."""
+        self.training = training
 
     @abstractmethod
-    def forward(self, X: Any) -> Outputs:
-        """The members' outputs, with a first axis of members."""
-
-    @abstractmethod
-    def step(self, backward: Callable[[], Any], pair: Any, factor: float | None) -> None:
-        """Take one step on the gradients that `backward` leaves, for the batch `pair`."""
+    def step(self, batch: Batch) -> Outcome:
+        """Judge a batch, and in training take a step on it."""
 
     def read_settings(self) -> None:  # noqa: B027
         """Take over what callbacks have changed in the nets' optimizers."""
 
-    def store(self, *, whole: bool) -> None:  # noqa: B027
-        """Bring the nets' weights up to date; if `whole`, their optimizers too."""
+    def store(self) -> None:  # noqa: B027
+        """Bring the nets' weights and optimizers up to date."""
+
+    def end_epoch(self) -> list[bool]:
+        """End each member's epoch, and say whether it goes on."""
+        return [run.end_epoch() for run in self.runs]
+
+    def for_each_member(self, tensors: Any) -> Any:
+        """A part of a batch, with a first axis of members."""
+        if not self.shared:
+            return tensors
+        return map_tensors(lambda x: x.expand(len(self.runs), *x.shape), tensors)
+
+    @abstractmethod
+    def _forward(self, X: Any) -> Outputs:
+        """The members' outputs, with a first axis of members."""
+
+    def _evaluate(self, batch: Batch) -> Outcome:
+        """Compute the plan's loss, and in training leave its gradients on the weights."""
+        batch = self.lead.prepared(batch, training=self.training)
+        step = Step(
+            self.nets,
+            self.lead.head,
+            batch,
+            self._forward(batch.X),
+            self._forward,
+            training=self.training,
+            stacked=True,
+            shared=self.shared,
+        )
+        losses = self.lead.plan.loss(step)
+        if self.training:
+            losses.backward(torch.ones_like(losses))
+        return Outcome(losses.detach().expand(len(self.nets)), step.prediction.detach())
 
 
 class StackedEngine(Engine):
-    """One stack and one optimizer for all members."""
+    """One stack and one optimizer for all members.
 
-    def __init__(self, runs: Sequence[Run], kind: type[Stack]) -> None:
+    With `replay`, the stack is on a GPU, and its passes may be replayed from CUDA graphs.
+    """
+
+    def __init__(
+        self, runs: Sequence[Run], make_stack: Callable[[list[nn.Module]], Stack], *, replay: bool
+    ) -> None:
         super().__init__(runs)
-        nets = [run.net for run in runs]
-        self._stack = kind([net.module_ for net in nets])
-        self._forward = mixed(self._stack, runs[0].precision, nets[0].device)
+        self._stack = make_stack([net.module_ for net in self.nets])
+        self._module = mixed(self._stack, self.lead.precision, self.lead.net.device)
         self._optimizer = StackedOptimizer(
-            [net.optimizer_ for net in nets],
-            [dict(net.module_.named_parameters()) for net in nets],
+            [net.optimizer_ for net in self.nets],
+            [dict(net.module_.named_parameters()) for net in self.nets],
             self._stack.slots,
         )
-        callbacks = [callback for _, callback in runs[0].listeners]
+        callbacks = [callback for _, callback in self.lead.listeners]
         self._clips = [
             (callback.gradient_clip_value, float(callback.gradient_clip_norm_type))
             for callback in callbacks
             if isinstance(callback, GradientNormClipping)
             and callback.gradient_clip_value is not None
         ]
-        self.per_batch = any(
-            isinstance(c, LRScheduler) and c.step_every != "epoch" for c in callbacks
-        )
+        stepwise = [c for c in callbacks if isinstance(c, LRScheduler) and c.step_every != "epoch"]
+        self.per_batch = bool(stepwise)
+        self.losses_are_read = any(issubclass(c.policy_, ReduceLROnPlateau) for c in stepwise)
         self._weights_are_read = any(map(_reads_weights, callbacks))
+        self._by_hand = isinstance(self._stack, ChainStack) and _is_plain_cross_entropy(self.lead)
+        weights = [slot.tensor for slot in self._stack.slots.values() if slot.tensor.requires_grad]
+        self._replayed = Replayed(weights) if replay else None
 
     def set_mode(self, training: bool) -> None:
         """Switch between training and evaluation."""
+        super().set_mode(training)
         self._stack.train(training)
-        self.runs[0].net.criterion_.train(training)
+        self.lead.net.criterion_.train(training)
 
-    def forward(self, X: Any) -> Outputs:
-        """The members' outputs."""
-        if self.shared:
-            X = map_tensors(lambda x: x.expand(len(self.runs), *x.shape), X)
-        output = self._forward(X)
-        return output.flatten(1) if self.runs[0].head.flat else output, ()
+    def step(self, batch: Batch) -> Outcome:
+        """Judge a batch, and in training take a step on it."""
+        if self._replayed is None:
+            outcome = self._passes(batch)
+        else:
+            outcome = self._replayed.run(self._passes, batch, self.training)
+        if self.training:
+            self._optimizer.step(self.lead.factor())
+        return outcome
 
-    def step(self, backward: Callable[[], Any], pair: Any, factor: float | None) -> None:
-        """Take one step."""
+    def _passes(self, batch: Batch) -> Outcome:
+        """All of a step but the optimizer's part, whose settings may change from step to step."""
         self._optimizer.zero_grad()
-        backward()
-        for clip in self._clips:
+        outcome = self._evaluate_by_hand(batch) if self._by_hand else self._evaluate(batch)
+        for clip in self._clips if self.training else ():
             self._optimizer.clip(*clip)
-        self._optimizer.step(factor)
+        return outcome
+
+    def _forward(self, X: Any) -> Outputs:
+        output = self._module(self.for_each_member(X))
+        return output.flatten(1) if self.lead.head.flat else output, ()
+
+    @torch.no_grad()
+    def _evaluate_by_hand(self, batch: Batch) -> Outcome:
+        assert isinstance(self._stack, ChainStack)
+        X, y, weights = self.for_each_member(batch[:3])
+        logits, backward = self._stack.run(X)
+        losses, gradient = cross_entropy(logits, y, weights)
+        if self.training:
+            backward(gradient)
+        return Outcome(losses, logits.mT)
 
     def read_settings(self) -> None:
         """Take over the nets' learning rates."""
         self._optimizer.read_settings()
 
-    def store(self, *, whole: bool) -> None:
-        """Copy the stack into the nets, as far as anything will look at it."""
-        if whole or self._weights_are_read:
+    def store(self) -> None:
+        """Copy the stack and its optimizer into the nets."""
+        self._stack.store()
+        self._optimizer.store()
+
+    def end_epoch(self) -> list[bool]:
+        """End each member's epoch, with its weights up to date if a callback will look at them."""
+        if self._weights_are_read:
             self._stack.store()
-        if whole:
-            self._optimizer.store()
+        with _quick_accuracy(self.runs):
+            return super().end_epoch()
+
+
+@contextmanager
+def _quick_accuracy(runs: Sequence[Run]) -> Iterator[None]:
+    """Spare skorch's default score scikit-learn's checks, which can outlast a member's epoch."""
+    scorers = [
+        callback
+        for run in runs
+        for _, callback in run.listeners
+        if isinstance(callback, EpochScoring)
+        and callback.scoring_ == "accuracy"
+        and run.head.task == "multiclass"
+    ]
+    for callback in scorers:
+        callback.scoring_ = _accuracy
+    try:
+        yield
+    finally:
+        for callback in scorers:
+            callback.scoring_ = "accuracy"
+
+
+def _accuracy(net: NeuralNet, X: Any, y: Any) -> float:
+    predicted, y = net.predict(X), np.asarray(y)
+    return float(
+        np.mean(predicted == y) if predicted.shape == y.shape else accuracy_score(y, predicted)
+    )
 
 
 def _reads_weights(callback: Any) -> bool:
@@ -109,10 +216,20 @@ def _reads_weights(callback: Any) -> bool:
     return isinstance(callback, EpochScoring) or getattr(callback, "load_best", False)
 
 
+def _is_plain_cross_entropy(run: Run) -> bool:
+    criterion = run.net.criterion_
+    return (
+        type(run.plan).loss is Plan.loss
+        and type(criterion) is nn.CrossEntropyLoss
+        and run.head.task == "multiclass"
+        and (criterion.weight, criterion.reduction, criterion.label_smoothing) == (None, "mean", 0)
+        and criterion.ignore_index < 0
+        and not has_hooks(criterion)
+    )
+
+
 class LoopedEngine(Engine):
     """Each net's own module, optimizer and callbacks, for members that one loss joins."""
-
-    per_batch = True
 
     def __init__(self, runs: Sequence[Run]) -> None:
         super().__init__(runs)
@@ -123,31 +240,37 @@ class LoopedEngine(Engine):
 
     def set_mode(self, training: bool) -> None:
         """Switch between training and evaluation."""
-        for run in self.runs:
-            for name, part in vars(run.net).items():
-                if name.endswith("_") and isinstance(part, torch.nn.Module):
+        super().set_mode(training)
+        for net in self.nets:
+            for name, part in vars(net).items():
+                if name.endswith("_") and isinstance(part, nn.Module):
                     part.train(training)
 
-    def forward(self, X: Any) -> Outputs:
-        """The members' outputs."""
+    def _forward(self, X: Any) -> Outputs:
         outputs = [split_output(infer(X)) for infer in self._infers]
         return torch.stack([first for first, _ in outputs]), [rest[0] for _, rest in outputs]
 
-    def step(self, backward: Callable[[], Any], pair: Any, factor: float | None) -> None:
+    def step(self, batch: Batch) -> Outcome:
         """Take one step. An optimizer such as L-BFGS takes its own, with the others held still."""
+        if not self.training:
+            return self._evaluate(batch)
+        outcomes = []
 
         def closure() -> torch.Tensor:
             for optimizer in self._optimizers:
                 optimizer.zero_grad()
-            loss = backward()
+            outcomes.append(self._evaluate(batch))
             for run in self.runs:
                 weights = list(run.net.get_all_learnable_params())
-                run.tell("on_grad_computed", named_parameters=weights, batch=pair, training=True)
-            return loss
+                run.tell(
+                    "on_grad_computed", named_parameters=weights, batch=batch[:2], training=True
+                )
+            return outcomes[-1].losses[0]
 
         for run in self.runs:
-            run.apply_rates(factor)
+            run.apply_rates(self.lead.factor())
         if not self._needs_closure:
             closure()
         for optimizer in self._optimizers:
             optimizer.step(*[closure] * self._needs_closure)  # type: ignore[arg-type]
+        return outcomes[0]

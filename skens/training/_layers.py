@@ -141,15 +141,21 @@ class _Dropout(_Stacked):
     p: float
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        dropped = round(self.p * 2**16)
-        if not (self.training and x.device.type == "cpu" and 2**6 < dropped < 2**16):
-            return F.dropout(x, self.p, self.training)
-        # On a CPU torch's own masks would take longer than all the rest of a step.
-        if "bits" not in vars(self):
-            self.bits = np.random.SFC64(int(torch.randint(2**62, ())))
-        draws = self.bits.random_raw(math.ceil(x.numel() / 4)).view(np.uint16)[: x.numel()]
-        mask = np.multiply(draws >= dropped, 2**16 / (2**16 - dropped), dtype=np.float32)
-        return x * torch.from_numpy(mask).view(x.shape).to(x.dtype)
+        if self.training and self.p and x.is_cpu:
+            return x * dropout_mask(x, self.p)
+        return F.dropout(x, self.p, self.training)
+
+
+def dropout_mask(x: torch.Tensor, p: float) -> torch.Tensor:
+    """What dropout multiplies `x` by: zero with the probability `p`, and one on average."""
+    dropped = round(p * 2**16)
+    if not (x.is_cpu and 2**6 < dropped < 2**16):
+        return F.dropout(torch.ones_like(x), p)
+    # On a CPU torch's own masks would take longer than all the rest of a step.
+    bits = np.random.SFC64(int(torch.randint(2**62, ())))
+    draws = bits.random_raw(math.ceil(x.numel() / 4)).view(np.uint16)[: x.numel()]
+    mask = np.multiply(draws >= dropped, 2**16 / (2**16 - dropped), dtype=np.float32)
+    return torch.from_numpy(mask).view(x.shape).to(x.dtype)
 
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)

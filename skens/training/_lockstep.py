@@ -14,11 +14,11 @@ from skorch.callbacks import EpochScoring
 from skens.nets._batches import Batch
 from skens.nets._run import Run, unless_stopped
 from skens.nets._seeds import seeded
-from skens.nets._step import Step
 from skens.nets._tensors import map_tensors
-from skens.training._engines import Engine
+from skens.training._engines import Engine, Outcome
 
-_GATHERED_VALUES = 2**19
+_GATHERED_VALUES = 2**19  # at a time on a CPU, where they should stay in the cache
+_GATHERED_DEVICE_VALUES = 2**24
 
 
 def train_in_lockstep(runs: Sequence[Run], make_engine: Callable[[Sequence[Run]], Engine]) -> None:
@@ -30,7 +30,7 @@ def train_in_lockstep(runs: Sequence[Run], make_engine: Callable[[Sequence[Run]]
             engine = make_engine(active)
             while all(going := _epoch(engine)):
                 pass
-            engine.store(whole=True)
+            engine.store()
             active = [] if engine.shared else list(itertools.compress(active, going))
         for run in runs:
             run.end()
@@ -59,8 +59,7 @@ def _epoch(engine: Engine) -> list[bool]:
 
     if not unless_stopped(passes):
         return [False] * len(engine.runs)
-    engine.store(whole=False)
-    return [run.end_epoch() for run in engine.runs]
+    return engine.end_epoch()
 
 
 class _Pass:
@@ -68,34 +67,34 @@ class _Pass:
 
     def __init__(self, engine: Engine, *, training: bool) -> None:
         self.engine, self.training = engine, training
-        self.runs, self.lead = engine.runs, engine.runs[0]
-        self.nets = [run.net for run in self.runs]
-        self.prefix = "train" if training else "valid"
-        self.scored = any(
+        self.runs, self.lead = engine.runs, engine.lead
+        prefix = "train" if training else "valid"
+        self.loss_key, self.size_key = f"{prefix}_loss", f"{prefix}_batch_size"
+        self.count_key = f"{prefix}_batch_count"
+        self.scored = not engine.per_batch and any(
             isinstance(callback, EpochScoring) and callback.on_train == training
             for _, callback in self.lead.listeners
         )
 
     def run(self) -> None:
+        """Go through the batches. Results stay on the device until the last is done."""
         self.engine.set_mode(self.training)
-        results = []
+        step = self._announced_step if self.engine.per_batch else self.engine.step
+        losses, sizes, seen = [], [], []
         limit = self.lead.steps_left if self.training else None
         for batch in itertools.islice(self._batches(), limit):
-            batch = self.lead.prepared(batch, training=self.training)
-            if self.engine.per_batch:
-                results.append(self._announced_step(batch))
-            else:
-                step, losses = self._step(batch)
-                seen = (step.y, step.prediction.detach()) if self.scored else None
-                results.append((losses, step.output.shape[1], seen))
+            outcome = step(batch)
+            losses.append(outcome.losses)
+            sizes.append(outcome.prediction.shape[1])
+            if self.scored:
+                seen.append((self.engine.for_each_member(batch.y), outcome.prediction))
             if self.training and any([run.count_step() for run in self.runs]):  # noqa: C419
-                self.engine.store(whole=True)
+                self.engine.store()
                 for run in self.runs:
                     run.keep()
-        if not self.engine.per_batch:
-            self._record(results)
-        for net in self.nets:
-            net.history.record(f"{self.prefix}_batch_count", len(results))
+        self._record(torch.stack(losses, dim=1).tolist(), sizes)
+        if self.scored:
+            self._show_to_scorers(*(torch.cat(parts, 1).cpu() for parts in zip(*seen, strict=True)))
 
     def _batches(self) -> Iterator[Batch]:
         own: list[Any] = [run.training if self.training else run.validation for run in self.runs]
@@ -106,9 +105,10 @@ class _Pass:
         scales = np.array([[batches.weight_scale] for batches in own])
         # Small batches of one size are gathered several at a time, as (batch, member, row).
         row_size = len(own) * own[0].data.inputs.row_size
+        most = _GATHERED_VALUES if self.lead.device.type == "cpu" else _GATHERED_DEVICE_VALUES
         for size, equal in itertools.groupby(own[0].bounds, key=lambda ends: ends[1] - ends[0]):
             starts = [start for start, _ in equal]
-            count = max(1, _GATHERED_VALUES // (size * row_size))
+            count = max(1, most // (size * row_size))
             for first in range(0, len(starts), count):
                 rows = np.stack([orders[:, at : at + size] for at in starts[first : first + count]])
                 X, y, weights, _ = gathered = own[0].take(rows, scales)
@@ -121,59 +121,38 @@ class _Pass:
                         None if gathered.rows is None else rows[index],
                     )
 
-    def _step(self, batch: Batch) -> tuple[Step, torch.Tensor]:
-        """Take a step, and give each member's loss."""
-        engine, evaluations = self.engine, []
-
-        def evaluate() -> torch.Tensor:
-            step = Step(
-                self.nets,
-                self.lead.head,
-                batch,
-                engine.forward(batch.X),
-                engine.forward,
-                training=self.training,
-                stacked=True,
-                shared=engine.shared,
-            )
-            losses = self.lead.plan.loss(step)
-            evaluations.append((step, losses.detach().expand(len(self.nets))))
-            if self.training:
-                losses.backward(torch.ones_like(losses))
-            return losses
-
-        if self.training:
-            engine.step(evaluate, (batch.X, batch.y), self.lead.factor())
-        else:
-            evaluate()
-        return evaluations[0]
-
-    def _announced_step(self, batch: Batch) -> Any:
+    def _announced_step(self, batch: Batch) -> Outcome:
         """A step with all the events and records of skorch's own loop."""
-        pairs = [self._own((batch.X, batch.y), index) for index in range(len(self.runs))]
+        pairs = [self._own(batch[:2], index) for index in range(len(self.runs))]
         for run, pair in zip(self.runs, pairs, strict=True):
             run.tell("on_batch_begin", batch=pair, training=self.training)
-        step, losses = self._step(batch)
-        own = zip(self.runs, pairs, losses, step.prediction.detach(), strict=True)
-        for run, pair, loss, y_pred in own:
-            run.net.history.record_batch(f"{self.prefix}_loss", loss.item())
-            run.net.history.record_batch(f"{self.prefix}_batch_size", len(y_pred))
+        outcome = self.engine.step(batch)
+        if self.engine.losses_are_read:
+            for run, value in zip(self.runs, outcome.losses.tolist(), strict=True):
+                run.net.history.record_batch(self.loss_key, value)
+        for run, pair, loss, y_pred in zip(self.runs, pairs, *outcome, strict=True):
+            run.net.history.record_batch(self.size_key, len(y_pred))
             run.tell("on_batch_end", batch=pair, training=self.training, loss=loss, y_pred=y_pred)
         self.engine.read_settings()
+        return outcome
 
     def _own(self, values: Any, index: int) -> Any:
         return values if self.engine.shared else map_tensors(lambda x: x[index], values)
 
-    def _record(self, results: list[Any]) -> None:
-        """Write the whole pass into the histories, and show it to scorers as one batch."""
-        losses, sizes, seen = zip(*results, strict=True)
-        loss_key, size_key = f"{self.prefix}_loss", f"{self.prefix}_batch_size"
-        for net, own in zip(self.nets, torch.stack(losses, dim=1).tolist(), strict=True):
-            records = [{loss_key: loss, size_key: n} for loss, n in zip(own, sizes, strict=True)]
-            net.history[-1]["batches"] += records
-        if not self.scored:
-            return
-        ys, predictions = (torch.cat(parts, dim=1) for parts in zip(*seen, strict=True))
+    def _record(self, losses: list[list[float]], sizes: list[int]) -> None:
+        """Write into the histories what the steps have not."""
+        loss_key, size_key = self.loss_key, self.size_key
+        for run, own in zip(self.runs, losses, strict=True):
+            records = run.net.history[-1]["batches"]
+            if self.engine.per_batch:
+                for record, loss in zip(records[-len(own) :], own, strict=True):
+                    record.setdefault(loss_key, loss)
+            else:
+                records += [{loss_key: x, size_key: n} for x, n in zip(own, sizes, strict=True)]
+            run.net.history.record(self.count_key, len(own))
+
+    def _show_to_scorers(self, ys: torch.Tensor, predictions: torch.Tensor) -> None:
+        """Show them the whole pass as one batch."""
         for run, y, y_pred in zip(self.runs, ys, predictions, strict=True):
             for _, callback in run.listeners:
                 if isinstance(callback, EpochScoring):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import optim
 
+from skens.nets._tensors import send
 from skens.training._stack import Slot
 
 # Each of these treats every weight by itself, and moves it in proportion to the learning rate.
@@ -78,8 +79,8 @@ class StackedOptimizer:
             rates = [float(each["lr"]) for each in own]
             self._rates.append(max(rates))
             alike = min(rates) == max(rates)
-            like = group["params"][0]
-            self._shares.append(None if alike else like.new_tensor(rates) / max(rates))
+            like, shares = group["params"][0], torch.tensor(rates, dtype=torch.float64) / max(rates)
+            self._shares.append(None if alike else send(shares, like.device, like.dtype))
 
     def zero_grad(self) -> None:
         """Drop the gradients."""

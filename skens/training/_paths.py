@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from skorch import NeuralNet, callbacks
 from torch import nn
@@ -15,15 +13,16 @@ from torch import nn
 from skens.nets._batches import needs_loader
 from skens.nets._run import Run
 from skens.nets._skorch import overridden
-from skens.training._engines import LoopedEngine, StackedEngine
+from skens.training._chain import ChainStack, find_chain
+from skens.training._engines import Engine, LoopedEngine, StackedEngine
+from skens.training._groups import batch_rows, progress, stacks
 from skens.training._layers import CONVOLUTIONS
 from skens.training._lockstep import train_in_lockstep
 from skens.training._optimizer import ELEMENTWISE
-from skens.training._stack import MappedStack
-from skens.training._verify import Verdict, verify
+from skens.training._stack import MappedStack, Stack
+from skens.training._steady import is_steady
+from skens.training._verify import Verdict, has_hooks, verify
 
-_MOST_STACK_BYTES = 2**30
-_MOST_CPU_STEP_BYTES = 2**26  # kept for a backward pass; a larger stack only misses the cache more
 _STEP_METHODS = ("train_step", "train_step_single", "validation_step", "run_single_epoch")
 _HOOKS = (
     "infer",
@@ -61,24 +60,34 @@ def choose_path(
     if verdict.reason is None:
         X = lead.cast(lead.training.sample())
         verdict = verify([run.net.module_ for run in runs], X)
-    if verdict.kind is not None and lead.plan.together and len(set(map(_progress, runs))) > 1:
+    if verdict.kind is not None and lead.plan.together and len(set(map(progress, runs))) > 1:
         verdict = Verdict(reason="the members have been trained for different numbers of steps")
     if verdict.kind is MappedStack and not insist and _convolves_on_cpu(lead):
         verdict = Verdict(reason="the module needs vmap, whose convolutions are slow on a CPU")
     if verdict.kind is None:
         return _one_by_one(runs), verdict.reason
-    engine = functools.partial(StackedEngine, kind=verdict.kind)
-    stacks = [runs] if lead.plan.together else _stacks(runs, verdict.bytes_per_row)
-    return [(stack, functools.partial(train_in_lockstep, stack, engine)) for stack in stacks], None
+    engine = _fastest_engine(lead, verdict.kind, X)
+    groups = [runs] if lead.plan.together else stacks(runs, verdict.bytes_per_row)
+    return [(group, functools.partial(train_in_lockstep, group, engine)) for group in groups], None
+
+
+def _fastest_engine(run: Run, kind: type[Stack], X: Any) -> Callable[[Sequence[Run]], Engine]:
+    """What makes the engine for copies of a run's net, whose module `kind` is known to stack."""
+    module, criterion = run.net.module_, run.net.criterion_
+    steady = is_steady(module, X)
+    make_stack: Callable[[list[nn.Module]], Stack] = kind
+    chainable = steady and run.precision is None and not run.plan.input_gradients
+    if chainable and (chain := find_chain(module, X, batch_rows(run))):
+        make_stack = functools.partial(ChainStack, chain=chain)
+    # A criterion of the user's may count its calls, or draw on the host.
+    stock = type(criterion).__module__.startswith("torch.nn.") and not has_hooks(criterion)
+    replay = steady and stock and run.device.type == "cuda"
+    return functools.partial(StackedEngine, make_stack=make_stack, replay=replay)
 
 
 def _convolves_on_cpu(run: Run) -> bool:
     layers = run.net.module_.modules()
-    return _on_cpu(run) and any(isinstance(layer, CONVOLUTIONS) for layer in layers)
-
-
-def _on_cpu(run: Run) -> bool:
-    return torch.device(run.cast.device).type == "cpu"
+    return run.device.type == "cpu" and any(isinstance(layer, CONVOLUTIONS) for layer in layers)
 
 
 def _one_by_one(runs: Sequence[Run]) -> list[Task]:
@@ -129,34 +138,3 @@ def _extra_parts(net: NeuralNet) -> list[str]:
         and name.endswith("_")
         and name not in ("module_", "criterion_", "optimizer_")
     ]
-
-
-def _progress(run: Run) -> Any:
-    """What members must have in common to share an optimizer and a loss."""
-    net = run.net
-    steps = sorted({float(state.get("step", 0)) for state in net.optimizer_.state.values()})
-    settings = [
-        {key: value for key, value in group.items() if key not in ("params", "lr")}
-        for group in net.optimizer_.param_groups
-    ]
-    scaling = [np.asarray(getattr(net, f"target_{k}_", 0)).tobytes() for k in ("mean", "scale")]
-    return (len(net.history), tuple(steps), repr(settings), *scaling)
-
-
-def _stacks(runs: Sequence[Run], bytes_per_row: int) -> Iterator[Sequence[Run]]:
-    """Groups of runs with batches of the same sizes, each small enough for the memory."""
-    groups: dict[Any, list[Run]] = {}
-    for run in runs:
-        held_out = run.validation
-        validation = None if held_out is None else (len(held_out.rows), id(held_out.data.inputs))
-        groups.setdefault((len(run.training.rows), validation, _progress(run)), []).append(run)
-    lead = runs[0]
-    # A member's share: its weights, gradients and two moments, and what the backward pass keeps.
-    weights = sum(w.numel() * w.element_size() for w in lead.net.module_.parameters())
-    rows = min(lead.training.options["batch_size"], len(lead.training.rows))
-    most = max(1, _MOST_STACK_BYTES // (4 * weights + 2 * bytes_per_row * rows))
-    if _on_cpu(lead):
-        most = max(1, min(most, _MOST_CPU_STEP_BYTES // max(1, bytes_per_row * rows)))
-    for group in groups.values():
-        ends = np.linspace(0, len(group), -(-len(group) // most) + 1).astype(int)
-        yield from (group[start:end] for start, end in itertools.pairwise(ends))

@@ -19,6 +19,7 @@ from skens.training._stack import FoldedStack, MappedStack, Stack, named_tensors
 
 _TOLERANCE = 1e-3  # of the largest value; a wrong form is off by about the values themselves
 _UNSTACKABLE = (nn.RNNBase, nn.EmbeddingBag)
+MODULE_STATE = frozenset(vars(nn.Module()))  # the attributes that every module has
 
 
 class Verdict(NamedTuple):
@@ -55,7 +56,7 @@ def _known_obstacle(modules: Sequence[nn.Module]) -> str | None:
             layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq
         ):
             return "the module has an Embedding with max_norm, sparse or scale_grad_by_freq"
-        if any(hooks for key, hooks in vars(layer).items() if _is_step_hook(key)):
+        if has_hooks(layer):
             return f"the module has hooks on its {name}"
     if any(getattr(weights, "_backward_hooks", None) for weights in modules[0].parameters()):
         return "the module has hooks on its weights"
@@ -65,8 +66,13 @@ def _known_obstacle(modules: Sequence[nn.Module]) -> str | None:
     return None
 
 
-def _is_step_hook(key: str) -> bool:
-    return key.startswith(("_forward", "_backward")) and key.endswith("_hooks")
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether the layer has hooks on its forward or backward pass."""
+    return any(
+        hooks
+        for key, hooks in vars(layer).items()
+        if key.startswith(("_forward", "_backward")) and key.endswith("_hooks")
+    )
 
 
 def _design(module: nn.Module) -> list[Any]:
@@ -78,12 +84,9 @@ def _design(module: nn.Module) -> list[Any]:
         (type(layer), key, _summary(value))
         for layer in module.modules()
         for key, value in vars(layer).items()
-        if key not in _MODULE_STATE
+        if key not in MODULE_STATE
     ]
     return [*shapes, *settings]
-
-
-_MODULE_STATE = frozenset(vars(nn.Module()))
 
 
 def _summary(value: Any) -> Any:

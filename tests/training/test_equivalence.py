@@ -13,7 +13,7 @@ from skorch.helper import predefined_split
 from torch import nn, optim
 
 import skens
-from skens.training import _paths
+from skens.training import _groups, _paths
 from skens.training._optimizer import ELEMENTWISE
 from tests.helpers import (
     ENSEMBLES,
@@ -255,7 +255,7 @@ def test_our_net_and_further_training(plane, cls):
 
 
 def test_members_that_exceed_the_memory_go_in_several_stacks(blobs, monkeypatch, capsys):
-    monkeypatch.setattr(_paths, "_MOST_STACK_BYTES", 40_000)
+    monkeypatch.setattr(_groups, "_MOST_STACK_BYTES", 40_000)
     both_paths(classifier(Net64), *blobs, n_estimators=5, verbose=1)
     assert 5 + 1 < capsys.readouterr().out.count("Trained") < 5 + 5
 

@@ -1,0 +1,231 @@
+"""On a GPU the stacked path gives skorch's results, replays graphs, and never waits in a pass."""
+
+import gc
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+from skorch.callbacks import EarlyStopping, GradientNormClipping, LRScheduler
+from skorch.dataset import ValidSplit
+from torch import nn, optim
+
+import skens
+from skens.nets import _inputs
+from skens.nets._data import read_data
+from skens.nets._run import Run
+from skens.training import _groups, _lockstep
+from skens.training._optimizer import ELEMENTWISE
+from skens.training._paths import choose_path
+from tests.helpers import Net, Net64, batch_norm, classifier, needs_gpu, regressor, weights_of
+from tests.training.test_chain import CHAINS
+from tests.training.test_equivalence import (
+    SETTINGS,
+    SIDE_BY_SIDE,
+    Centered,
+    Frozen,
+    Gated,
+    Pictures,
+    Tied,
+    Tokens,
+    both_paths,
+)
+
+pytestmark = needs_gpu
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The graph of each replay."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (seen.append(id(g)), replay(g)))
+    return seen
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    """Make it an error for the host to wait, from a pass's second batch until its last is done."""
+
+    def set_mode(mode):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode(mode)
+
+    def watched(self):
+        for batch in batches(self):
+            set_mode("error")
+            yield batch
+        set_mode("default")
+
+    batches = _lockstep._Pass._batches
+    monkeypatch.setattr(_lockstep._Pass, "_batches", watched)
+    yield
+    set_mode("default")
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_nets_own_settings(blobs, replays, name):
+    both_paths(classifier(Net64, **SETTINGS[name]), *blobs, device="cuda")
+    assert bool(replays) == (name != "own criterion")
+
+
+@pytest.mark.parametrize("module", [Frozen, Pictures, Centered, Tied, Gated, *CHAINS.values()])
+def test_modules(blobs, replays, module):
+    net = classifier(
+        module, optimizer=optim.SGD, optimizer__momentum=0.5, train_split=ValidSplit(4)
+    )
+    both_paths(net, *blobs, device="cuda")
+    assert len(set(replays)) == 3  # a full batch, the last one, and the validation batch
+    assert len(replays) == 6 * 4 - 3
+
+
+@pytest.mark.parametrize("optimizer", ELEMENTWISE)
+def test_rates_that_part_ways(blobs, no_waiting, optimizer):
+    plateau = LRScheduler("ReduceLROnPlateau", patience=0, threshold=0.12, factor=0.7)
+    lr = {optim.Adadelta: 1.0, optim.SGD: 0.1, optim.RAdam: 0.1}.get(optimizer, 0.01)
+    net = classifier(Net64, optimizer=optimizer, lr=lr, max_epochs=12, callbacks=[plateau])
+    ensemble = both_paths(net, *blobs, n_estimators=5, device="cuda", atol=1e-6)
+    assert len({tuple(net.history[:, "event_lr"]) for net in ensemble.estimators_}) > 1
+
+
+def test_members_stop_early_one_by_one(blobs, replays):
+    stopping = EarlyStopping(patience=2, threshold=0.05, load_best=True)
+    net = classifier(Net64, max_epochs=60, train_split=ValidSplit(0.3), callbacks=[stopping])
+    ensemble = both_paths(net, *blobs, n_estimators=5, device="cuda")
+    assert len({len(member.history) for member in ensemble.estimators_}) > 1
+    assert replays
+
+
+@pytest.mark.parametrize("cls", SIDE_BY_SIDE)
+def test_every_strategy_with_weights_and_folds(blobs, plane, cls):
+    classifies = cls.__name__.endswith("Classifier")
+    X, y = blobs if classifies else plane
+    net = (classifier if classifies else regressor)(Net64, max_epochs=3, train_split=ValidSplit(4))
+    weights = np.random.default_rng(0).uniform(0.1, 3, len(y))
+    folds = {"cv": 3, "refit": False} if hasattr(cls, "cv") else {}
+    both_paths(net, X[:119], y[:119], cls, weights[:119], device="cuda", **folds)
+
+
+def real_net():
+    callbacks = [EarlyStopping(load_best=True), GradientNormClipping(1.0)]
+    layers = lambda: nn.Sequential(batch_norm(), nn.Dropout(0.1))  # noqa: E731
+    return classifier(module__middle=layers, train_split=ValidSplit(5), callbacks=callbacks)
+
+
+QUIET = {
+    "layers and callbacks": lambda: skens.BaggingClassifier(real_net()),
+    "a schedule by batch": lambda: skens.VotingClassifier(classifier(**SETTINGS["cycle"])),
+    "the default classifier": skens.VotingClassifier,
+    "the default regressor": skens.VotingRegressor,
+    "soft trees": lambda: skens.VotingClassifier(skens.nets.SoftTree),
+    "fusion": skens.FusionClassifier,
+    "adversarial": skens.AdversarialTrainingClassifier,
+}
+
+
+@pytest.mark.parametrize("name", QUIET)
+def test_the_host_never_waits_inside_a_pass(blobs, no_waiting, replays, name):
+    X, y = blobs
+    ensemble = QUIET[name]().set_params(n_estimators=3, device="cuda", random_state=0)
+    ensemble.fit(X, y, sample_weight=np.linspace(1, 2, len(y)))
+    assert ensemble.vectorized_
+    assert replays
+    assert ensemble.score(X, y) > 0.8
+
+
+def test_the_watch_on_waits_can_fail(blobs, no_waiting):
+    class Waiting(nn.CrossEntropyLoss):
+        def forward(self, logits, y):
+            return super().forward(logits, y) + 0 * logits.max().item()
+
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        skens.VotingClassifier(classifier(criterion=Waiting), 2, device="cuda").fit(*blobs)
+
+
+@pytest.mark.parametrize("form", ["too large", "sparse"])
+def test_data_that_stays_on_the_host(blobs, no_waiting, monkeypatch, form):
+    X, y = blobs
+    expected = skens.VotingClassifier(classifier(), 2, device="cuda", random_state=0).fit(X, y)
+    if form == "too large":
+        monkeypatch.setattr(_inputs, "free_bytes", lambda device: 0)
+    X = sparse.csr_matrix(X) if form == "sparse" else X
+    found = skens.VotingClassifier(classifier(), 2, device="cuda", random_state=0).fit(X, y)
+    assert torch.equal(weights_of(found.estimators_[1]), weights_of(expected.estimators_[1]))
+
+
+def test_embeddings(blobs, no_waiting, replays):
+    tokens = np.random.default_rng(0).integers(10, size=(120, 5))
+    both_paths(classifier(Tokens), tokens, blobs[1], device="cuda")
+    assert replays
+
+
+class Rescaling(Net64):
+    def forward(self, x):
+        return super().forward(x * torch.tensor([1.0, 2, 3, 4, 5, 6], device=x.device))
+
+
+class DrawingInPython(Net64):
+    def forward(self, x):
+        return super().forward(x + 0 * random.random())
+
+
+class DrawingOnTheHost(Net64):
+    def forward(self, x):
+        return super().forward(x + 0 * torch.rand(()))
+
+
+@pytest.mark.parametrize("module", [Rescaling, DrawingInPython, DrawingOnTheHost])
+def test_a_forward_that_needs_the_host_is_not_replayed(blobs, replays, module):
+    both_paths(classifier(module), *blobs, device="cuda")
+    assert not replays
+
+
+@pytest.mark.parametrize("middle", [nn.Dropout, lambda: nn.Sequential(nn.Dropout(), nn.PReLU())])
+def test_each_replay_draws_new_masks_from_the_seed(blobs, replays, middle):
+    net = classifier(Net(middle=middle), lr=0, batch_size=-1, iterator_train__shuffle=False)
+    ensemble = skens.VotingClassifier(net, 2, reinitialize=False, device="cuda", random_state=0)
+    state = torch.cuda.get_rng_state()
+    first, second = (
+        [member.history[:, "train_loss"] for member in ensemble.fit(*blobs).estimators_]
+        for _ in range(2)
+    )
+    assert replays
+    assert first == second
+    assert len(np.unique(first)) == 2 * 6
+    assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+@pytest.mark.parametrize("reason", [None, "one by one"])
+def test_mixed_precision_stays_near_float32(blobs, replays, reason):
+    data, losses = read_data(*blobs, classify=True, whom="test"), {}
+    for precision in (None, "bfloat16"):
+        net = classifier(module__middle=batch_norm, device="cuda", verbose=0)
+        [(_, task)], _ = choose_path(
+            [Run(net, data, seed=0, precision=precision)], reason, insist=True
+        )
+        task()
+        losses[precision] = np.array(net.history[:, "train_loss"])
+    assert 1e-5 < np.abs(losses[None] - losses["bfloat16"]).max() < 2e-2
+    assert bool(replays) == (reason is None)
+
+
+@pytest.mark.parametrize("free", [None, 200_000])
+def test_stacks_fit_the_free_memory(blobs, monkeypatch, capsys, free):
+    if free:
+        monkeypatch.setattr(_groups, "free_bytes", lambda device: free)
+    skens.VotingClassifier(classifier(Net64), 12, device="cuda", verbose=1).fit(*blobs)
+    count = capsys.readouterr().out.count("Trained")
+    assert count == 1 if free is None else 1 < count < 12
+
+
+def test_fits_leave_no_memory_behind(blobs):
+    def held_after_a_fit():
+        skens.VotingClassifier(real_net(), 4, device="cuda").fit(*blobs)
+        gc.collect()
+        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+    first, *_, last = [held_after_a_fit() for _ in range(10)]
+    assert last[0] == first[0]
+    assert last[1] <= first[1] + 2**23
