@@ -1,125 +1,300 @@
-"""Train 16 small networks in skens, in torchensemble, and as skorch nets in scikit-learn."""
+"""Train like networks in skens, in torchensemble, in skorch and in a plain PyTorch loop."""
+
+import gc
+import itertools
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import sklearn.ensemble
 import torch
 import torchensemble
-from common import (
-    SmallNet,
-    WholeBatches,
-    arguments,
-    as_it_is,
-    describe_machine,
-    fast_loader,
-    header,
-    load_letter,
-    quality,
-    row,
-    timed,
-)
 from skorch import NeuralNetClassifier
 from skorch.callbacks import EarlyStopping, GradientNormClipping, LRScheduler
 from skorch.dataset import ValidSplit
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import skens
+from benchmarks.common import (
+    LeNet,
+    SmallNet,
+    Table,
+    WholeBatches,
+    as_it_is,
+    fast_loader,
+    letter_or_like,
+    load_fashion,
+    quality,
+    run_alone,
+    timed,
+)
+from benchmarks.networks import RowReader, WideNet
 
-MEMBERS, BATCH, LR = 16, 128, 0.003
-HAND_TUNED = {
-    "dataset": WholeBatches,
-    "iterator_train__collate_fn": as_it_is,
-    "iterator_valid__collate_fn": as_it_is,
-    "optimizer__fused": True,
-}
-
-
-def net(epochs, **options):
-    settings = {
-        "criterion": torch.nn.CrossEntropyLoss,
-        "optimizer": torch.optim.Adam,
-        "lr": LR,
-        "max_epochs": epochs,
-        "batch_size": BATCH,
-        "iterator_train__shuffle": True,
-        "train_split": None,
-        "verbose": 0,
-    }
-    return NeuralNetClassifier(SmallNet, **{**settings, **options})
+BATCH, LR = 128, 0.003
+LIMIT = "the bare matrix products"
+USUAL_PEERS = ("torchensemble", "skorch")
 
 
-def real_settings():
-    callbacks = [
-        EarlyStopping(patience=3, load_best=True),
-        LRScheduler("ReduceLROnPlateau", patience=1),
-        GradientNormClipping(1.0),
-    ]
-    split = ValidSplit(5, stratified=True)
-    return {"module__regularized": True, "train_split": split, "callbacks": callbacks}
+class Work(NamedTuple):
+    """What every contender trains."""
+
+    module: type
+    members: int
+    X: np.ndarray
+    y: np.ndarray
+    epochs: int
+    device: str
+    regularized: bool = False  # with batch norm, dropout, a split and callbacks
+
+    def net(self, **options):
+        if self.regularized:
+            options |= {
+                "module__regularized": True,
+                "train_split": ValidSplit(5, stratified=True),
+                "callbacks": [
+                    EarlyStopping(patience=3, load_best=True),
+                    LRScheduler("ReduceLROnPlateau", patience=1),
+                    GradientNormClipping(1.0),
+                ],
+            }
+        return NeuralNetClassifier(
+            self.module,
+            criterion=nn.CrossEntropyLoss,
+            optimizer=torch.optim.Adam,
+            lr=LR,
+            max_epochs=self.epochs,
+            batch_size=BATCH,
+            iterator_train__shuffle=True,
+            device=self.device,
+            verbose=0,
+            **{"train_split": None, **options},
+        )
 
 
-def with_skens(X, y, epochs, vectorize=True, **options):
-    ensemble = skens.VotingClassifier(net(epochs, **options), MEMBERS, vectorize=vectorize)
-    return ensemble.fit(X, y).predict_proba
+# Each contender does the work, and returns its function from rows to probabilities.
 
 
-def with_sklearn(X, y, epochs, n_jobs=None, **options):
-    members = [(f"net{index}", net(epochs, **options)) for index in range(MEMBERS)]
+def with_skens(work, **options):
+    ensemble = skens.VotingClassifier(work.net(), work.members, random_state=0, **options)
+    return ensemble.fit(work.X, work.y).predict_proba
+
+
+def with_skorch(work, n_jobs=None, tuned=False):
+    loaders = {f"iterator_{side}__collate_fn": as_it_is for side in ("train", "valid")}
+    options = {"dataset": WholeBatches, "optimizer__fused": True, **loaders} if tuned else {}
+    members = [(f"net{index}", work.net(**options)) for index in range(work.members)]
     ensemble = sklearn.ensemble.VotingClassifier(members, voting="soft", n_jobs=n_jobs)
-    return ensemble.fit(X, y).predict_proba
+    return ensemble.fit(work.X, work.y).predict_proba
 
 
-def with_torchensemble(X, y, epochs, hand_tuned=False):
-    ensemble = torchensemble.VotingClassifier(estimator=SmallNet, n_estimators=MEMBERS, cuda=False)
-    ensemble.set_optimizer("Adam", lr=LR, fused=hand_tuned or None)
-    plain = DataLoader(TensorDataset(torch.tensor(X), torch.tensor(y)), BATCH, shuffle=True)
-    ensemble.fit(fast_loader(X, y, BATCH) if hand_tuned else plain, epochs=epochs, save_model=False)
+def with_torchensemble(work, n_jobs=None, tuned=False):
+    ensemble = torchensemble.VotingClassifier(
+        estimator=work.module, n_estimators=work.members, n_jobs=n_jobs
+    )
+    ensemble.device = torch.device(work.device)
+    ensemble.set_optimizer("Adam", lr=LR, fused=tuned or None)
+    X, y = torch.from_numpy(work.X), torch.from_numpy(work.y)
+    if tuned:
+        loader = fast_loader(X.to(work.device), y.to(work.device), BATCH)
+    else:
+        loader = DataLoader(TensorDataset(X, y), BATCH, shuffle=True)
+    ensemble.fit(loader, epochs=work.epochs, save_model=False)
     return ensemble.predict
 
 
-def compare(title, contenders, train, test, epochs, repeats):
-    seconds = {name: [] for name in contenders}
-    scores = {name: [] for name in contenders}
+def with_a_loop(work, tuned=False):
+    X, y = torch.from_numpy(work.X), torch.from_numpy(work.y)
+    X, y = (X.to(work.device), y.to(work.device)) if tuned else (X, y)
+
+    def batches():
+        if not tuned:
+            return DataLoader(TensorDataset(X, y), BATCH, shuffle=True)
+        return ((X[rows], y[rows]) for rows in torch.randperm(len(X), device=X.device).split(BATCH))
+
+    modules = [work.module().to(work.device) for _ in range(work.members)]
+    for module in modules:
+        if tuned:
+            module.to(memory_format=torch.channels_last)
+        optimizer = torch.optim.Adam(module.parameters(), lr=LR, fused=tuned or None)
+        for rows, labels in (batch for _ in range(work.epochs) for batch in batches()):
+            optimizer.zero_grad()
+            output = module(rows.to(work.device))
+            nn.functional.cross_entropy(output, labels.to(work.device)).backward()
+            optimizer.step()
+
+    @torch.no_grad()
+    def predict_proba(rows):
+        rows = torch.from_numpy(rows).to(work.device)
+        return torch.stack([module.eval()(rows).softmax(1) for module in modules]).mean(0).cpu()
+
+    return predict_proba
+
+
+def bare_products(work):
+    """What runs the products of all steps of a dense network, into outputs made beforehand."""
+
+    def values(*shape):
+        return torch.randn(work.members, *shape, device=work.device)
+
+    products = []
+    layers = [layer for layer in work.module().modules() if isinstance(layer, nn.Linear)]
+    for depth, (n_out, n_in) in enumerate(layer.weight.shape for layer in layers):
+        weight, x, gradient = values(n_out, n_in), values(n_in, BATCH), values(n_out, BATCH)
+        pairs = [(weight, x), (gradient, x.mT), *[(weight.mT, gradient)] * (depth > 0)]
+        products += [partial(torch.bmm, a, b, out=a @ b) for a, b in pairs]
+
+    def step():
+        for product in products:
+            product()
+
+    if work.device != "cpu":  # or else it would time their launches
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(work.device), torch.cuda.graph(graph):
+            step()
+        step = graph.replay
+    return lambda: [step() for _ in range(work.epochs * len(work.X) // BATCH)]
+
+
+def peers_of(work, quick):
+    """The peers as users write them, and then with all that can be set to speed them up."""
+    peers = {"skorch": with_skorch}
+    if not work.regularized:  # the others have no early stopping for each member
+        peers |= {"torchensemble": with_torchensemble, "a PyTorch loop": with_a_loop}
+    peers |= {f"{name}, hand-tuned": partial(fit, tuned=True) for name, fit in peers.items()}
+    if quick:
+        return {name: peers[name] for name in ("skorch", "skorch, hand-tuned")}
+    if work.device == "cpu":
+        pooled = {name: fit for name, fit in peers.items() if name.startswith(USUAL_PEERS)}
+        peers |= {f"{name}, `n_jobs=2`": partial(fit, n_jobs=2) for name, fit in pooled.items()}
+    return peers
+
+
+def seconds_of(action, device):
+    def finished():
+        result = action()
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+        return result
+
+    gc.collect()  # so that nobody pays for another's garbage
+    return timed(finished)
+
+
+def check_paths_agree(work, X):
+    """From the same seeds, the stacked path must reach what skorch's own loop does."""
+    stacked, looped = (with_skens(work, vectorize=option)(X) for option in ("auto", False))
+    if not (gap := np.abs(stacked - looped).mean()) < 1e-3:
+        raise AssertionError(f"The two paths' probabilities differ by {gap:.2g} on average.")
+
+
+def check_quality_agrees(scores):
+    """The peers draw other weights and orders, so their results agree only roughly."""
+    _, expected = scores["skens"]
+    for name, (_, loss) in scores.items():
+        if not abs(loss - expected) < 0.03 + 0.15 * expected:
+            raise AssertionError(
+                f"The log loss of {name} is {loss:.3f}, and skens's {expected:.3f}."
+            )
+
+
+def compare(label, note, work, test, peers, *, turns=1, dense=False):
+    """Time each peer `turns` times, with skens and the limit in between."""
+    brief = work._replace(X=work.X[: 6 * BATCH], y=work.y[: 6 * BATCH], epochs=1, members=2)
+    if not work.regularized:  # dropout masks differ between the paths
+        check_paths_agree(brief, test[0])
+    contenders = {"skens": with_skens, **peers}
     for fit in contenders.values():  # imports, and the start of workers, are not timed
-        timed(lambda fit=fit: fit(train[0][:1000], train[1][:1000], 1))
-    for _ in range(repeats):  # in turn, so that a busy spell of the machine hits all alike
-        for name, fit in contenders.items():
-            predict, elapsed = timed(lambda fit=fit: fit(*train, epochs))
-            seconds[name].append(elapsed)
-            scores[name].append(quality(predict(test[0]), test[1]))
-    header(title, "Seconds", "Times skens's", "Accuracy", "Log loss")
-    for name in contenders:
-        median, (accuracy, loss) = np.median(seconds[name]), np.mean(scores[name], axis=0)
-        ratio = median / np.median(seconds["skens"])
-        row(name, f"{median:.2f}", f"{ratio:.1f}", f"{accuracy:.3f}", f"{loss:.3f}")
+        timed(partial(fit, brief))
+    actions = {name: partial(fit, work) for name, fit in contenders.items()}
+    actions |= {LIMIT: bare_products(work)} if dense else {}
+    ours = [name for name in actions if name not in peers]
+    theirs = [*peers] * turns
+    shares = np.array_split(theirs, min(len(theirs), max(3, turns)))
+    seconds, scores = {name: [] for name in actions}, {}
+    for name in itertools.chain.from_iterable([*ours, *share] for share in shares):
+        predict_proba, elapsed = seconds_of(actions[name], work.device)
+        seconds[name].append(elapsed)
+        if name in contenders and name not in scores:
+            scores[name] = quality(predict_proba(test[0]), test[1])
+    check_quality_agrees(scores)
 
-
-def main():
-    options = arguments(
-        __doc__, epochs={"type": int, "default": 3}, repeats={"type": int, "default": 3}
+    median = {name: np.median(times) for name, times in seconds.items()}
+    ratio = {name: float(value / median["skens"]) for name, value in median.items()}
+    rows = [
+        [name, f"{median[name]:.3g}", f"{ratio[name]:.2f}"]
+        + ([f"{score:.3f}" for score in scores[name]] if name in scores else ["", ""])
+        for name in actions
+    ]
+    ratios = {label: min(ratio[name] for name in USUAL_PEERS if name in peers)}
+    if len(peers) > 1:
+        ratios[f"{label}, against the best-tuned peer"] = min(ratio[name] for name in peers)
+    note = f"{note} {len(work.X):,} rows, {work.epochs} epoch{'s' * (work.epochs > 1)}."
+    return Table(
+        label, note, ["", "Seconds", "Times skens's", "Accuracy", "Log loss"], rows, ratios
     )
-    describe_machine("torchensemble")
-    train, test = load_letter(options.data)
-    mean, scale = train[0].mean(axis=0), train[0].std(axis=0)
-    train, test = (((X - mean) / scale, y) for X, y in (train, test))
-    plain = {
-        "skens": with_skens,
-        "skens, `vectorize=False`": lambda *data: with_skens(*data, vectorize=False),
-        "torchensemble": with_torchensemble,
-        "torchensemble, hand-tuned": lambda *data: with_torchensemble(*data, hand_tuned=True),
-        "skorch in scikit-learn": with_sklearn,
-        "skorch, `n_jobs=2`": lambda *data: with_sklearn(*data, n_jobs=2),
-        "skorch, `n_jobs=2`, hand-tuned": lambda *data: with_sklearn(*data, 2, **HAND_TUNED),
-    }
-    compare("Plain nets", plain, train, test, options.epochs, options.repeats)
-    real = {
-        "skens": lambda *data: with_skens(*data, **real_settings()),
-        "skorch in scikit-learn": lambda *data: with_sklearn(*data, **real_settings()),
-        "skorch, `n_jobs=2`, hand-tuned": lambda *data: with_sklearn(
-            *data, 2, **real_settings(), **HAND_TUNED
+
+
+def fashion_or_like(folder, n_rows):
+    """Fashion-MNIST; without a folder, noisy patterns of blocks in its shape."""
+    if folder is not None:
+        (X, y), (X_test, y_test) = load_fashion(folder)
+        return (X[:n_rows], y[:n_rows]), (X_test[:2000], y_test[:2000])
+    rng = np.random.default_rng(0)
+    y = rng.integers(10, size=n_rows + 2000)
+    blocks = rng.normal(size=(10, 1, 4, 4))[y] + rng.normal(size=(len(y), 1, 4, 4))
+    X = np.kron(blocks / 4, np.ones((7, 7))).astype(np.float32)
+    return (X[:n_rows], y[:n_rows]), (X[n_rows:], y[n_rows:])
+
+
+def measure(settings):
+    quick, device = settings.quick, settings.device
+    epochs, n_pictures = (1, 2560) if quick else (4, 12800) if device == "cpu" else (2, 12800)
+    letters, letter_test = letter_or_like(settings.data)
+    pictures, picture_test = fashion_or_like(settings.fashion, n_pictures)
+    table_name = "Letter" if settings.data else "synthetic rows"
+    picture_name = "Fashion-MNIST" if settings.fashion else "synthetic pictures"
+
+    small = Work(SmallNet, 16, *letters, epochs, device)
+    real = small._replace(regularized=True)
+    wide = Work(WideNet, 10, *pictures, 1, device)
+    lenets = wide._replace(module=LeNet)
+    recurrent = wide._replace(module=RowReader, members=4)
+    method = (
+        f"16 → 64 → 64 → 26 on {table_name}, with Adam and batches of {BATCH}. Times are of the "
+        "whole `fit`: one run of each peer, and the median of skens's runs between them. skorch's "
+        "nets vote in scikit-learn's `VotingClassifier`. A hand-tuned peer has fused Adam and "
+        "indexes whole batches; but for skorch, on the device. The tuned loop is `channels_last`."
+    )
+    return [
+        compare("16 small nets", method, small, letter_test, peers_of(small, quick), dense=True),
+        compare(
+            "16 small nets with callbacks",
+            "The same with batch norm, dropout, a validation split, early stopping, a plateau "
+            "schedule and gradient clipping.",
+            real,
+            letter_test,
+            peers_of(real, quick),
         ),
-    }
-    compare("With layers and callbacks", real, train, test, options.epochs, options.repeats)
+        compare(
+            "10 wide nets",
+            f"784 → 256 → 256 → 10 on {picture_name}.",
+            wide,
+            picture_test,
+            peers_of(wide, quick),
+            dense=True,
+        ),
+        compare("10 LeNets", f"On {picture_name}.", lenets, picture_test, peers_of(lenets, quick)),
+        compare(
+            "4 LSTMs",
+            f"They can't be stacked, so skens runs skorch's own steps. On {picture_name}.",
+            recurrent,
+            picture_test,
+            {"skorch": with_skorch},
+            turns=1 if quick else 3,
+        ),
+    ]
 
 
 if __name__ == "__main__":
-    main()
+    run_alone(measure, __doc__)
