@@ -78,7 +78,7 @@ class Fitting(Pooling, BaseEstimator):
         if y is None and self._learns:
             raise ValueError(
                 f"With {'tune' if self.tune else 'learn_cost'}=True, {type(self).__name__} "
-                "requires y to be passed, but the target y is None. Give the labels of the rows of X."
+                "requires y to be passed, but the target y is None. Give the rows' labels."
             )
         table = as_table(X, self)
         check_features(self, table.values.shape[1], table.flat_names, reset=True)
@@ -245,7 +245,7 @@ class Fitting(Pooling, BaseEstimator):
         rows = reader.labelled(values, truth)
         if not held_out:
             warn_of_training_rows(rows, links, self.member_names_, self._kinds)
-        parts = [(links, rows)]
+        parts = [(links, np.arange(len(truth.y)))]
         if self.learn_cost:
             parts = cross_fitted(rows, links, self._kinds) if self.tune else []
             links = learn_links(rows, links, self._kinds)
@@ -253,7 +253,7 @@ class Fitting(Pooling, BaseEstimator):
             self.costs_ = [link.relation._named(own, self._targets) for link, own in pairs]  # type: ignore[union-attr]
         pooled = self._set_links(links)
         if self.tune:
-            factors, self.calibration_, reg_factor = tune(self, parts, reader.device)
+            factors, self.calibration_, reg_factor = tune(self, rows, parts, reader.device)
             self.weights_ = self.weights_ * factors / (self.weights_ @ factors)
             self._scale_reg(pooled, reg_factor)
 

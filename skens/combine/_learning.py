@@ -13,7 +13,6 @@ from skens.costs import AttributeTable, Similarity
 _PRIOR_ROWS = 10.0  # what a given cost counts for, in rows of each label
 _SPREAD_ROWS = 0.3  # and what is spread evenly, so that no target is ruled out
 _STEPS = 50
-_FOLDS = 5
 _MOST_ENTRIES = 2**25
 
 
@@ -38,14 +37,12 @@ def learn_links(rows: Rows, priors: Sequence[Link], kinds: Sequence[Kind]) -> li
 
 def cross_fitted(
     rows: Rows, priors: Sequence[Link], kinds: Sequence[Kind]
-) -> list[tuple[list[Link], Rows]]:
+) -> list[tuple[list[Link], np.ndarray]]:
     """Folds of the rows, each with links that were learned without it, so that tuning is honest."""
-    y = rows.truth.y
-    order = np.argsort(y, kind="stable") if y.ndim == 1 else np.arange(len(y))
-    folds = [order[fold::_FOLDS] for fold in range(min(_FOLDS, len(y)))]
+    everything = np.arange(len(rows.truth.y))
     return [
-        (learn_links(rows.take(np.setdiff1d(order, fold)), priors, kinds), rows.take(fold))
-        for fold in folds
+        (learn_links(rows.take(np.setdiff1d(everything, fold)), priors, kinds), fold)
+        for fold in rows.truth.folds()
     ]
 
 

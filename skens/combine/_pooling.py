@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skens.combine import _calibration
+from skens.combine._confusions import features
 from skens.combine._links import Link
 from skens.combine._table import Chunk, Kind
 from skens.transport import Kernel
-from skens.transport._arrays import Array
+from skens.transport._arrays import Array, as_type
 
 
 class Combined(NamedTuple):
@@ -83,6 +84,9 @@ class Pooling(ABC):
         """A tuned combiner's result, before the softmax or sigmoid."""
         scores, converged = self._combine(self._prepared(chunk), chunk.weights)
         logits = _calibration.calibrate_result(scores, self.calibration_, exclusive=self._exclusive)
+        if (confusions := self.calibration_.get("confusions")) is not None:
+            table = features(chunk.members, chunk.weights, self.calibration_["means"])
+            logits = logits + table @ as_type(confusions, table)
         return Combined(logits, converged)
 
     def _scores(self, chunk: Chunk) -> Combined:

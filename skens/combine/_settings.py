@@ -40,8 +40,8 @@ def checked_threshold(threshold: Any, targets: np.ndarray, *, exclusive: bool) -
         by_label = dict(threshold)
         if unknown := _labels.missing(list(by_label), list(targets)):
             raise ValueError(
-                f"threshold has the keys {preview(unknown)}, but the labels are {preview(targets)}. "
-                "Use those."
+                f"threshold has the keys {preview(unknown)}, but the labels are "
+                f"{preview(targets)}. Use those."
             )
         by_key = dict(zip(_labels.keys(by_label), by_label.values(), strict=True))
         threshold = [by_key.get(key, 0.5) for key in _labels.keys(targets)]

@@ -14,6 +14,9 @@ from skens.combine import _labels
 from skens.combine._table import Table
 from skens.transport._arrays import to_numpy
 
+_FOLDS = 5
+_DOUBT = 0.4
+
 
 class Truth(NamedTuple):
     """`y`, checked, and the rows' weights."""
@@ -37,6 +40,21 @@ class Truth(NamedTuple):
             return self._replace(y=self.y.astype(np.float64))
         seen, codes = np.unique(self.y, return_inverse=True)
         return self._replace(y=_labels.positions(list(seen), list(targets))[codes])
+
+    def folds(self) -> list[np.ndarray]:
+        """Up to five parts of the rows, over which each label is spread evenly."""
+        order = np.arange(len(self.y)) if self.is_indicator else np.argsort(self.y, kind="stable")
+        return [order[fold::_FOLDS] for fold in range(min(_FOLDS, len(order)))]
+
+    def softened(self, n_targets: int) -> np.ndarray:
+        """Coded labels as probabilities, with less than a row's worth of doubt in all.
+
+        As in Platt scaling: rows on which no member errs would else raise confidence without end.
+        """
+        doubt = _DOUBT / (self.weights.sum() + 1)
+        if self.is_indicator:
+            return self.y * (1 - doubt) + doubt / 2
+        return (self.y[:, None] == np.arange(n_targets)) * (1 - doubt) + doubt / n_targets
 
     def take(self, rows: Any) -> Truth:
         """Some of the rows."""
@@ -76,7 +94,8 @@ def _checked_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     weights = to_numpy(sample_weight).astype(np.float64)
     if weights.shape != (n_rows,):
         raise ValueError(
-            f"sample_weight has shape {weights.shape}, but X has {n_rows} rows. Give one weight each."
+            f"sample_weight has shape {weights.shape}, but X has {n_rows} rows. "
+            "Give one weight per row."
         )
     if not (((weights >= 0) & (weights < np.inf)).all() and weights.any()):
         raise ValueError(

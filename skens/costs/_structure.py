@@ -92,7 +92,9 @@ def from_hierarchy(tree: Any, targets: Any = None, *, max_height: int | None = N
     chosen = locate(targets.tolist(), nodes, "targets", "the nodes of tree")
 
     edges = [(child, parent) for parent, own in children.items() for child in own]
-    lower, upper = (locate((edge[end] for edge in edges), nodes, "tree", "its nodes") for end in (0, 1))
+    lower, upper = (
+        locate((edge[end] for edge in edges), nodes, "tree", "its nodes") for end in (0, 1)
+    )
     up = _links(lower, upper, (len(nodes), len(nodes)))
     *_, under = _reach(up, max(heights.values()))  # under[a, b]: a is b, or lies under it
     height = np.array([heights[node] for node in nodes])
