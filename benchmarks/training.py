@@ -203,7 +203,10 @@ def compare(label, note, work, test, peers, *, turns=1, dense=False):
     brief = work._replace(X=work.X[: 6 * BATCH], y=work.y[: 6 * BATCH], epochs=1, members=2)
     if not work.regularized:  # dropout masks differ between the paths
         check_paths_agree(brief, test[0])
-    contenders = {"skens": with_skens, **peers}
+    contenders = {"skens": with_skens}
+    if work.device != "cpu" and work.module in (WideNet, LeNet):
+        contenders["skens, `mixed_precision=True`"] = partial(with_skens, mixed_precision=True)
+    contenders |= peers
     for fit in contenders.values():  # imports, and the start of workers, are not timed
         timed(partial(fit, brief))
     actions = {name: partial(fit, work) for name, fit in contenders.items()}

@@ -53,7 +53,8 @@ def float_type(module: torch.nn.Module) -> torch.dtype:
 def send(tensor: torch.Tensor, device: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     """`tensor.to(device, dtype)`, without waiting until a GPU has done its earlier work."""
     to_gpu = tensor.is_cpu and torch.device(device).type == "cuda"
-    if to_gpu and tensor.layout == torch.strided and tensor.nbytes <= _MOST_PINNED_BYTES:
+    small = to_gpu and tensor.layout == torch.strided and tensor.nbytes <= _MOST_PINNED_BYTES
+    if small and not torch.cuda.is_current_stream_capturing():  # a graph would outlive `staged`
         staged = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
         return staged.to(device, non_blocking=True)
     return tensor.to(device, dtype)

@@ -13,7 +13,7 @@ from skens.nets._run import Run
 from skens.nets._tensors import free_bytes
 
 _MOST_STACK_BYTES = 2**30  # outside a GPU
-_MOST_CPU_STEP_BYTES = 2**26  # kept for a backward pass; a larger stack only misses the cache more
+_MOST_CPU_STEP_BYTES = 2**25  # kept for a backward pass; a larger stack only misses the cache more
 _GPU_SHARE = 1 / 4  # of its whole memory
 
 

@@ -24,6 +24,8 @@ ELEMENTWISE = (
     optim.Adadelta,
 )
 _FUSABLE = (optim.Adam, optim.AdamW)
+_MOMENTA = ("exp_avg", "momentum_buffer")
+_STEPS_BETWEEN_FLUSHES = 256
 _COUNTERS = ("step", "mu_product")  # state that is one number for a tensor, and for all members
 
 
@@ -59,6 +61,7 @@ class StackedOptimizer:
             # A step without gradients changes nothing, but tells a scheduler that training is on.
             optimizer.zero_grad()
             optimizer.step()
+        self._steps = 0
         self.read_settings()
 
     def _joined(self, slot: Slot, key: str, values: list[Any]) -> Any:
@@ -111,6 +114,19 @@ class StackedOptimizer:
         # All have stepped at the highest rate. Members with a lower one go part of the way back.
         for tensor, before, shares in slower:
             torch.lerp(before, tensor, _along_members(shares, tensor), out=tensor)
+        self._steps += 1
+        if not self._steps % _STEPS_BETWEEN_FLUSHES:
+            self._flush_momenta()
+
+    def _flush_momenta(self) -> None:
+        """Zero the momenta of dead units, which decay into the subnormal numbers and stay there.
+
+        Those are too small to move a weight, and slow for a CPU.
+        """
+        for state in self._stacked.state.values():
+            for momentum in map(state.get, _MOMENTA):
+                if momentum is not None and momentum.is_cpu and momentum.dtype == torch.float32:
+                    momentum.masked_fill_(momentum.abs() < torch.finfo(torch.float32).tiny, 0)
 
     def store(self) -> None:
         """Give each member's optimizer the state that it would have reached by itself."""

@@ -16,13 +16,14 @@ from skens.nets._skorch import overridden
 from skens.training._chain import ChainStack, find_chain
 from skens.training._engines import Engine, LoopedEngine, StackedEngine
 from skens.training._groups import batch_rows, progress, stacks
-from skens.training._layers import CONVOLUTIONS
 from skens.training._lockstep import train_in_lockstep
 from skens.training._optimizer import ELEMENTWISE
 from skens.training._stack import MappedStack, Stack
 from skens.training._steady import is_steady
-from skens.training._verify import Verdict, has_hooks, verify
+from skens.training._verify import Verdict, convolves, has_hooks, verify
 
+_LEAST_STEPS_ALONE = 64
+_MOST_WEIGHTS_ALONE = 2**22
 _STEP_METHODS = ("train_step", "train_step_single", "validation_step", "run_single_epoch")
 _HOOKS = (
     "infer",
@@ -48,27 +49,40 @@ Task = tuple[Sequence[Run], Callable[[], None]]
 
 
 def choose_path(
-    runs: Sequence[Run], reason: str | None, *, insist: bool
+    runs: Sequence[Run], reason: str | None, *, insist: bool, stack_alone: bool = False
 ) -> tuple[list[Task], str | None]:
-    """The trainings that get `runs` done, and why they are not stacked.
+    """The trainings that get `runs` done, and why the members are not stacked together.
 
-    The runs are of copies of one net. A `reason` from the caller rules stacking out. With
-    `insist`, they are stacked wherever that is right, even if it is slower.
+    The runs are of copies of one net. A `reason` from the caller rules stacking out, except that
+    with `stack_alone` a single net makes a stack by itself where that is faster. With `insist`,
+    they are stacked wherever that is right, even if it is slower.
     """
     lead = runs[0]
-    verdict = Verdict(reason=reason or _obstacle(lead))
-    if verdict.reason is None:
-        X = lead.cast(lead.training.sample())
-        verdict = verify([run.net.module_ for run in runs], X)
+    if reason and not (stack_alone and len(runs) == 1 and _gains_alone(lead)):
+        return _one_by_one(runs), reason
+    if obstacle := _obstacle(lead):
+        return _one_by_one(runs), reason or obstacle
+    X = lead.cast(lead.training.sample())
+    verdict = verify([run.net.module_ for run in runs], X)
     if verdict.kind is not None and lead.plan.together and len(set(map(progress, runs))) > 1:
         verdict = Verdict(reason="the members have been trained for different numbers of steps")
-    if verdict.kind is MappedStack and not insist and _convolves_on_cpu(lead):
-        verdict = Verdict(reason="the module needs vmap, whose convolutions are slow on a CPU")
+    if verdict.kind is MappedStack and lead.device.type == "cpu" and not insist:
+        if reason:
+            verdict = Verdict(reason=reason)
+        elif convolves(lead.net.module_):
+            verdict = Verdict(reason="the module needs vmap, whose convolutions are slow on a CPU")
     if verdict.kind is None:
-        return _one_by_one(runs), verdict.reason
+        return _one_by_one(runs), reason or verdict.reason
     engine = _fastest_engine(lead, verdict.kind, X)
     groups = [runs] if lead.plan.together else stacks(runs, verdict.bytes_per_row)
-    return [(group, functools.partial(train_in_lockstep, group, engine)) for group in groups], None
+    return [(own, functools.partial(train_in_lockstep, own, engine)) for own in groups], reason
+
+
+def _gains_alone(run: Run) -> bool:
+    """Whether a net has enough steps, and small enough ones, to repay the trial of its module."""
+    n_steps = run.steps_left or run.epochs * len(run.training)
+    n_weights = sum(weights.numel() for weights in run.net.module_.parameters())
+    return n_steps >= _LEAST_STEPS_ALONE and n_weights <= _MOST_WEIGHTS_ALONE
 
 
 def _fastest_engine(run: Run, kind: type[Stack], X: Any) -> Callable[[Sequence[Run]], Engine]:
@@ -83,11 +97,6 @@ def _fastest_engine(run: Run, kind: type[Stack], X: Any) -> Callable[[Sequence[R
     stock = type(criterion).__module__.startswith("torch.nn.") and not has_hooks(criterion)
     replay = steady and stock and run.device.type == "cuda"
     return functools.partial(StackedEngine, make_stack=make_stack, replay=replay)
-
-
-def _convolves_on_cpu(run: Run) -> bool:
-    layers = run.net.module_.modules()
-    return run.device.type == "cpu" and any(isinstance(layer, CONVOLUTIONS) for layer in layers)
 
 
 def _one_by_one(runs: Sequence[Run]) -> list[Task]:

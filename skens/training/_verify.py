@@ -15,9 +15,11 @@ from torch import nn
 from skens._checks import first_line
 from skens.nets._seeds import seeded
 from skens.nets._tensors import call, map_tensors, tensors_in
+from skens.training._layers import CONVOLUTIONS
 from skens.training._stack import FoldedStack, MappedStack, Stack, named_tensors
 
 _TOLERANCE = 1e-3  # of the largest value; a wrong form is off by about the values themselves
+_TF32_TOLERANCE = 3e-2  # a GPU's convolutions may keep only ten bits of their inputs
 _UNSTACKABLE = (nn.RNNBase, nn.EmbeddingBag)
 MODULE_STATE = frozenset(vars(nn.Module()))  # the attributes that every module has
 
@@ -43,6 +45,11 @@ def verify(modules: Sequence[nn.Module], X: Any) -> Verdict:
             missing = re.search(r"batching rule for (\S+?)\.?\s", f"{error} ", re.IGNORECASE)
             cause = f"it has no rule for {missing[1]}" if missing else first_line(error)
             return Verdict(reason=f"torch.func can't stack the module ({cause})")
+
+
+def convolves(module: nn.Module) -> bool:
+    """Whether the module has a convolution layer."""
+    return any(isinstance(layer, CONVOLUTIONS) for layer in module.modules())
 
 
 def _known_obstacle(modules: Sequence[nn.Module]) -> str | None:
@@ -130,6 +137,10 @@ def _try_forms(modules: Sequence[nn.Module], X: Any) -> Verdict:
     random = not _close(expected[True], _looped(pair, X, training=True))
     if random:
         del expected[True]
+    # vmap makes one grouped convolution of the members', which only a GPU runs faster.
+    grouped = output.is_cuda and convolves(modules[0])
+    if grouped and _agrees(MappedStack, pair, X, expected, _TF32_TOLERANCE):
+        return Verdict(MappedStack, bytes_per_row=size)
     if FoldedStack.can_hold(modules):
         try:
             if _agrees(FoldedStack, pair, X, expected) and (not random or _keeps_apart(pair, X)):
@@ -191,7 +202,11 @@ def _member(X: Any, index: int) -> Any:
 
 
 def _agrees(
-    kind: type[Stack], modules: Sequence[nn.Module], X: Any, expected: dict[bool, _Results]
+    kind: type[Stack],
+    modules: Sequence[nn.Module],
+    X: Any,
+    expected: dict[bool, _Results],
+    tolerance: float = _TOLERANCE,
 ) -> bool:
     for training, looped in expected.items():
         stack = kind(modules)
@@ -203,12 +218,12 @@ def _agrees(
             if slot.tensor.grad is not None
         }
         buffers = {name: stack.slots[name].tensor for name in looped.buffers}
-        if not _close(looped, _Results(output, gradients, buffers)):
+        if not _close(looped, _Results(output, gradients, buffers), tolerance):
             return False
     return True
 
 
-def _close(expected: _Results, found: _Results) -> bool:
+def _close(expected: _Results, found: _Results, tolerance: float = _TOLERANCE) -> bool:
     if expected.gradients.keys() != found.gradients.keys():
         return False
     # Gradients are judged together: that of a bias before a batch norm is rounding error alone.
@@ -218,14 +233,15 @@ def _close(expected: _Results, found: _Results) -> bool:
     ]
     buffers = [(values, found.buffers[name]) for name, values in expected.buffers.items()]
     return all(
-        one.shape == other.shape and _is_near(one.detach().double(), other.detach().double())
+        one.shape == other.shape
+        and _is_near(one.detach().double(), other.detach().double(), tolerance)
         for one, other in [(expected.output, found.output), gradients, *buffers]
     )
 
 
-def _is_near(one: torch.Tensor, other: torch.Tensor) -> bool:
+def _is_near(one: torch.Tensor, other: torch.Tensor, tolerance: float) -> bool:
     largest = float(one.nan_to_num(0, 0, 0).abs().max()) if one.numel() else 0.0
-    return torch.allclose(one, other, rtol=0, atol=_TOLERANCE * largest)
+    return torch.allclose(one, other, rtol=0, atol=tolerance * largest)
 
 
 def _keeps_apart(modules: Sequence[nn.Module], X: Any) -> bool:

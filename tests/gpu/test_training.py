@@ -14,11 +14,11 @@ from torch import nn, optim
 
 import skens
 from skens.nets import _inputs
-from skens.nets._data import read_data
-from skens.nets._run import Run
+from skens.nets._seeds import seeded
 from skens.training import _groups, _lockstep
 from skens.training._optimizer import ELEMENTWISE
-from skens.training._paths import choose_path
+from skens.training._stack import MappedStack
+from skens.training._verify import verify
 from tests.helpers import Net, Net64, batch_norm, classifier, needs_gpu, regressor, weights_of
 from tests.training.test_chain import CHAINS
 from tests.training.test_equivalence import (
@@ -197,18 +197,32 @@ def test_each_replay_draws_new_masks_from_the_seed(blobs, replays, middle):
     assert torch.equal(state, torch.cuda.get_rng_state())
 
 
-@pytest.mark.parametrize("reason", [None, "one by one"])
-def test_mixed_precision_stays_near_float32(blobs, replays, reason):
-    data, losses = read_data(*blobs, classify=True, whom="test"), {}
-    for precision in (None, "bfloat16"):
-        net = classifier(module__middle=batch_norm, device="cuda", verbose=0)
-        [(_, task)], _ = choose_path(
-            [Run(net, data, seed=0, precision=precision)], reason, insist=True
+@pytest.mark.parametrize("vectorize", [True, False])
+@pytest.mark.parametrize("module", [Net(middle=batch_norm), Pictures().float(), Gated().float()])
+def test_mixed_precision_stays_near_float32(blobs, replays, module, vectorize):
+    def losses(mixed):
+        ensemble = skens.VotingClassifier(classifier(module, lr=0.003), 2, reinitialize=False)
+        ensemble.set_params(
+            mixed_precision=mixed, vectorize=vectorize, device="cuda", random_state=0
         )
-        task()
-        losses[precision] = np.array(net.history[:, "train_loss"])
-    assert 1e-5 < np.abs(losses[None] - losses["bfloat16"]).max() < 2e-2
-    assert bool(replays) == (reason is None)
+        return np.array(ensemble.fit(*blobs).estimators_[1].history[:, "train_loss"])
+
+    assert 1e-5 < np.abs(losses(True) - losses(False)).max() < 5e-2
+    assert bool(replays) == vectorize
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_convolutions_in_float32_are_grouped(seed):
+    with seeded(seed, "cuda"):
+        block = [
+            nn.Conv2d(3, 32, 3),
+            nn.BatchNorm2d(32),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 3),
+            nn.ReLU(),
+        ]
+        module = nn.Sequential(*block, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(64 * 36, 3)).cuda()
+        assert verify([module] * 2, torch.randn(7, 3, 16, 16, device="cuda")).kind is MappedStack
 
 
 @pytest.mark.parametrize("free", [None, 200_000])

@@ -13,6 +13,8 @@ from skorch.helper import predefined_split
 from torch import nn, optim
 
 import skens
+from skens.nets._data import read_data
+from skens.nets._run import Run
 from skens.training import _groups, _paths
 from skens.training._optimizer import ELEMENTWISE
 from tests.helpers import (
@@ -280,3 +282,30 @@ def test_stacked_dropout_keeps_the_rate_and_the_mean():
     output = layer(torch.ones(2, 1000, 100))
     assert float((output == 0).float().mean()) == pytest.approx(0.3, abs=0.01)
     assert float(output.mean()) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("module", "epochs", "stacked"),
+    [(Net64, 16, True), (Pictures, 16, True), (Net64, 15, False), (Gated, 16, False)],
+)
+def test_a_lone_net_is_stacked_where_that_is_faster(blobs, module, epochs, stacked):
+    data, nets = read_data(*blobs, classify=True, whom="test"), []
+    for alone in (True, False):
+        nets.append(classifier(module, optimizer=optim.SGD, max_epochs=epochs, verbose=0))
+        run = Run(nets[-1], data, seed=0)
+        [(_, task)], reason = _paths.choose_path([run], "alone", insist=False, stack_alone=alone)
+        assert reason == "alone"
+        assert (task != run.train) == (alone and stacked)
+        task()
+    assert_same_net(*nets, atol=1e-9)
+
+
+def test_subnormal_momenta_become_zero(blobs):
+    X, y = blobs
+    ensemble = skens.VotingClassifier(classifier(max_epochs=1, batch_size=2), 2).fit(X, y)
+    for net in ensemble.estimators_:
+        net.optimizer_.state[net.module_.hidden.weight]["exp_avg"][:, 0] = 1e-40
+    ensemble.partial_fit(np.tile(X * [0, 1, 1, 1, 1, 1], (5, 1)), np.tile(y, 5))
+    momenta = net.optimizer_.state[net.module_.hidden.weight]["exp_avg"]
+    assert not momenta[:, 0].any()
+    assert momenta[:, 1:].all()

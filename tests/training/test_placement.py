@@ -1,0 +1,73 @@
+"""A pass keeps to the members' device, and reads no value back.
+
+Tensors on torch's `meta` device have no values, so reading one is an error, as is mixing one with a
+tensor on the CPU.
+"""
+
+import numpy as np
+import pytest
+import torch
+from skorch.callbacks import GradientNormClipping
+from skorch.dataset import ValidSplit
+from torch import nn, optim
+
+import skens
+from skens.nets._data import read_data
+from skens.nets._run import Run
+from skens.training import _groups
+from skens.training._lockstep import _Pass
+from skens.training._paths import _fastest_engine
+from skens.training._verify import verify
+from tests.helpers import Net64, batch_norm, classifier
+from tests.training.test_equivalence import Gated, Pictures
+
+CLIPPED = {"train_split": ValidSplit(4), "callbacks": [GradientNormClipping(1.0)]}
+NETS = {
+    "chain": lambda: classifier(
+        module__middle=lambda: nn.Sequential(batch_norm(), nn.Dropout()), **CLIPPED
+    ),
+    "folded": lambda: classifier(Pictures, optimizer=optim.RMSprop, **CLIPPED),
+    "mapped": lambda: classifier(Gated, criterion__label_smoothing=0.1, **CLIPPED),
+    "scaled targets": lambda: skens.NetRegressor(Net64, module__n_outputs=1, **CLIPPED),
+}
+
+
+def engine_on_meta(make_net, X, y):
+    """A net is probed on values, so it is set up on the CPU and then moved."""
+    classify = not isinstance(make_net(), skens.NetRegressor)
+    data = read_data(X, y, np.linspace(1, 2, len(y)), classify=classify, whom="test")
+    runs = [Run(make_net(), data, seed=seed) for seed in range(2)]
+    sample = runs[0].cast(runs[0].training.sample())
+    kind = verify([run.net.module_ for run in runs], sample).kind
+    make_engine = _fastest_engine(runs[0], kind, sample)
+    for rate, run in zip((0.1, 0.01), runs, strict=True):
+        run.net.device, run.net.lr = "meta", rate
+        run.net.module_.to("meta")
+        run.net.initialize_optimizer()
+        run._start_batches(np.random.default_rng(0))
+    return make_engine(runs)
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_steps_run_without_values(blobs, name):
+    engine = engine_on_meta(NETS[name], *blobs)
+    for training in (True, False):
+        engine.set_mode(training)
+        with torch.set_grad_enabled(training):
+            batches = list(_Pass(engine, training=training)._batches())
+            outcomes = [engine.step(batch) for batch in batches]
+        assert all(tensor.is_meta for batch in batches for tensor in batch[:3])
+        assert all(losses.is_meta and losses.shape == (2,) for losses, _ in outcomes)
+    engine.store()
+    for net in engine.nets:
+        moments = [m for own in net.optimizer_.state.values() for m in own.values() if m.ndim]
+        assert moments
+        assert all(moment.is_meta for moment in moments)
+
+
+@pytest.mark.parametrize(("free", "room"), [(80, 20), (41, 20), (39, 10), (5, 2.5)])
+def test_a_gpus_stacks_change_only_when_its_memory_is_short(monkeypatch, free, room):
+    properties = type("Properties", (), {"total_memory": 80 * 2**30})
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(_groups, "free_bytes", lambda device: free * 2**30)
+    assert _groups._room(torch.device("cuda")) == room * 2**30
