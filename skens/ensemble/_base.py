@@ -39,6 +39,7 @@ Self = TypeVar("Self", bound="BaseEnsemble")
 
 _CHUNK_VALUES = 2**20  # of the members' table, which is never held whole unless it is asked for
 _LEAST_CHUNK_ROWS = 1024
+_FEW_VALUES = 2**16
 
 
 @dataclass(eq=False, repr=False)
@@ -235,6 +236,9 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
             check_is_fitted(self, "estimators_")
         inputs = Inputs(X, type(self).__name__)
         inputs.check_features(self, reset=False)
+        few = type(X) is np.ndarray and X.dtype.kind in "iuf" and 0 < X.size <= _FEW_VALUES
+        if few and np.isfinite(X).all():
+            inputs.values = X  # scikit-learn's check of them would take as long as the members
         return inputs
 
     @property

@@ -27,8 +27,8 @@ _PREDICTING_METHODS = (
 )
 _MODULE_STATE = frozenset(vars(nn.Module()))
 _TRIAL_ROWS = 3
-_MOST_MEMBERS = 64  # in a stack; with more, each would get too few rows for a fast product
-_CPU_VALUES = 2**17  # in a layer's output for one chunk, which then stays in the cache
+_MOST_MEMBERS = 32  # in a stack; with more, each would get too few rows for a fast product
+_CPU_VALUES = 2**18  # in a layer's output for one chunk, which then stays in the cache
 _DEVICE_VALUES = 2**24
 
 

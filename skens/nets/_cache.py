@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import numbers
+import re
 import threading
 import types
 import weakref
@@ -21,6 +22,10 @@ _SETTLED = (
     *(types.NoneType, numbers.Number, np.generic, str, bytes, range, slice, enum.Enum),
     *(type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.device),
 )
+# A module's many tables of hooks, less the two that a forward pass reads.
+_IDLE_IN_FORWARD = {
+    key for key in vars(nn.Module()) if "hook" in key and not re.fullmatch("_forward(_pre)?_hooks", key)
+}
 
 
 class Snapshot:
@@ -71,7 +76,8 @@ class Snapshot:
                 waiting += item
             elif isinstance(item, nn.Module):
                 self._objects.append(item)
-                waiting.append(vars(item))
+                self._containers.append(state := vars(item))
+                waiting += (state[key] for key in state.keys() - _IDLE_IN_FORWARD)
             elif type(item) in (torch.Tensor, nn.Parameter) and item.layout == torch.strided:
                 self._tensors.append(item)
                 self.complete &= not item.is_meta

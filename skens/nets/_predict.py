@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,7 +77,7 @@ def prediction_copy(module: nn.Module, device: torch.device) -> nn.Module:
 
 def is_light(net: NeuralNet) -> bool:
     """Whether a net's module is so small that a copy of it is worth keeping between calls."""
-    return _is_dense(net, _MOST_KEPT_WEIGHTS)
+    return _dense_weights(net) <= _MOST_KEPT_WEIGHTS
 
 
 def _outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: Any) -> torch.Tensor:
@@ -104,9 +105,9 @@ def _module_outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: torch.dev
         return [primary(call(module, X)).cpu() for X in batches]
 
     module = net.module_
-    if device.type == "cpu" and _is_dense(net, _MOST_WIDENED_WEIGHTS):
+    if device.type == "cpu" and (count := _dense_weights(net)) <= _MOST_WIDENED_WEIGHTS:
         try:
-            with _widened(net) as wide:
+            with _widened(net, keep=count <= _MOST_KEPT_WEIGHTS) as wide:
                 return through(wide, _WIDENED_BATCH)
         except (RuntimeError, TypeError):
             pass  # the module insists on its own type somewhere
@@ -116,7 +117,7 @@ def _module_outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: torch.dev
 
 
 @contextmanager
-def _widened(net: NeuralNet) -> Iterator[nn.Module]:
+def _widened(net: NeuralNet, *, keep: bool) -> Iterator[nn.Module]:
     """A float64 copy of the net's module, which no other thread is using."""
     module, cpu = net.module_, torch.device("cpu")
 
@@ -124,7 +125,7 @@ def _widened(net: NeuralNet) -> Iterator[nn.Module]:
         snapshot = Snapshot([module])
         return (prediction_copy(module, cpu), threading.Lock()), [snapshot]
 
-    if is_light(net):
+    if keep:
         kept, in_use = cached(net, module, make)
         if in_use.acquire(blocking=False):
             try:
@@ -135,11 +136,12 @@ def _widened(net: NeuralNet) -> Iterator[nn.Module]:
     yield prediction_copy(module, cpu)
 
 
-def _is_dense(net: NeuralNet, most_weights: int) -> bool:
+def _dense_weights(net: NeuralNet) -> float:
+    """The number of the module's weights, or infinity if float64 would slow it severalfold."""
     module = net.module_
     if net.compile or any(isinstance(layer, _SLOW_IN_FLOAT64) for layer in module.modules()):
-        return False
-    return sum(weights.numel() for weights in module.parameters()) <= most_weights
+        return math.inf
+    return sum(weights.numel() for weights in module.parameters())
 
 
 def _batches(
