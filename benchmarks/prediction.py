@@ -96,7 +96,7 @@ def measure(settings):
         actions = {name: partial(repeated, each, rows, calls) for name, each in contenders.items()}
         return {name: total / calls for name, total in in_turns(actions, turns, device).items()}
 
-    one, many = seconds(X_test[:1], 40, turns), seconds(X_test, 1, turns // 3 + 1)
+    one, many = seconds(X_test[:1], 30, turns), seconds(X_test, 1, turns // 3 + 1)
     rows = [
         [
             name,

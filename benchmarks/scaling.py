@@ -69,7 +69,7 @@ def growth(settings):
     sizes = [(n_rows, MEMBERS), (10 * n_rows, MEMBERS), (n_rows, 10 * MEMBERS)]
     cases = [(work, *size, settings) for work in ("fit", "predict_proba") for size in sizes]
     actions, held = zip(*(prepare(*case) for case in cases), strict=True)
-    seconds = in_turns(dict(enumerate(actions)), 1 if settings.quick else 5, device)
+    seconds = in_turns(dict(enumerate(actions)), 1 if settings.quick else 3, device)
     if device == "cpu":
         few = [part[:300] for part in letter_or_like(settings.data)[0]]
         context = multiprocessing.get_context("forkserver")

@@ -24,7 +24,9 @@ _SETTLED = (
 )
 # A module's many tables of hooks, less the two that a forward pass reads.
 _IDLE_IN_FORWARD = {
-    key for key in vars(nn.Module()) if "hook" in key and not re.fullmatch("_forward(_pre)?_hooks", key)
+    key
+    for key in vars(nn.Module())
+    if "hook" in key and not re.fullmatch("_forward(_pre)?_hooks", key)
 }
 
 
