@@ -46,7 +46,7 @@ class Engine(ABC):
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs, self.lead = runs, runs[0]
         self.nets = [run.net for run in runs]
-        self.shared = self.lead.plan.together  # whether a batch lacks the axis of members
+        self.shared = self.lead.plan.together or len(runs) == 1  # a batch has no axis of members
         self.training = True
 
     def set_mode(self, training: bool) -> None:
