@@ -22,7 +22,7 @@ from skens.training._stack import MappedStack, Stack
 from skens.training._steady import is_steady
 from skens.training._verify import Verdict, convolves, has_hooks, verify
 
-_LEAST_STEPS_ALONE = 64
+_LEAST_STEPS_ALONE = 128
 _MOST_WEIGHTS_ALONE = 2**22
 _STEP_METHODS = ("train_step", "train_step_single", "validation_step", "run_single_epoch")
 _HOOKS = (

@@ -286,9 +286,10 @@ def test_stacked_dropout_keeps_the_rate_and_the_mean():
 
 @pytest.mark.parametrize(
     ("module", "epochs", "stacked"),
-    [(Net64, 16, True), (Pictures, 16, True), (Net64, 15, False), (Gated, 16, False)],
+    [(Net64, 2, True), (Pictures, 2, True), (Net64, 1, False), (Gated, 2, False)],
 )
-def test_a_lone_net_is_stacked_where_that_is_faster(blobs, module, epochs, stacked):
+def test_a_lone_net_is_stacked_where_that_is_faster(blobs, monkeypatch, module, epochs, stacked):
+    monkeypatch.setattr(_paths, "_LEAST_STEPS_ALONE", 8)
     data, nets = read_data(*blobs, classify=True, whom="test"), []
     for alone in (True, False):
         nets.append(classifier(module, optimizer=optim.SGD, max_epochs=epochs, verbose=0))
