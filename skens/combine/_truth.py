@@ -78,7 +78,8 @@ def read_truth(y: Any, sample_weight: Any, table: Table, estimator: Any) -> Trut
             )
     else:
         y = column_or_1d(y, warn=True)
-        check_classification_targets(y)
+        # Twice over, or it warns of more labels than half the rows, as is usual with words.
+        check_classification_targets(np.tile(y, 2))
     if len(y) != len(table.values):
         axes = " A 3-D X has the axes (samples, members, labels)." if table.depth else ""
         raise ValueError(

@@ -13,9 +13,9 @@ from skens._checks import is_number
 from skens.costs._matrices import Similarity
 from skens.costs._names import is_group
 
-_FLOOR = 1e-12  # lets mass reach the tokens that share no prefix, such as special ones
+_SPREAD = 1e-4  # of a token's mass goes to all targets evenly, so that none is ruled out
 _RANK_OFFSET = 0.02  # of the vocabulary: the first tokens are single bytes, not the most frequent
-_LONGER = 0.1
+_LONGER = 0.1  # the share of a longer token, against that of the token itself at the same rank
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -66,9 +66,9 @@ def from_vocabularies(
     row, column = np.array([*sorted(shorter), *sorted(longer)]).T
     shares = 1 / (column + _RANK_OFFSET * n_columns + 1)
     shares[len(shorter) :] *= _LONGER
-    shares /= np.bincount(row, shares)[row]
+    shares *= (1 - _SPREAD) / np.bincount(row, shares)[row]
     matrix = sparse.csr_array((shares, (row, column)), shape=shape)
-    return Similarity(matrix, floor=_FLOOR)._compact()
+    return Similarity(matrix, floor=_SPREAD / shape[1])._compact()
 
 
 def _checked_shape(shape: Any, n_rows: int, n_columns: int) -> tuple[int, int]:

@@ -1,0 +1,116 @@
+"""
+Next words
+==========
+
+GPT-2 and DistilGPT-2 predict the next of 10,096 words. Their means pile mass on the top word. The
+barycenter, given a cost between words, shares it with synonyms, and ``reg`` sets how much.
+
+This example downloads both models (900 MB) and needs the extra ``text``. For synonyms it reads
+WordNet's ``data.*`` files from the folder that is its argument, by default that of Debian's
+``wordnet-base``.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import pandas as pd
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from skens import ArithmeticCombiner, GeometricCombiner, WassersteinCombiner
+from skens.costs import from_embeddings, from_graph
+
+WORDNET = Path("/usr/share/wordnet")
+MODELS = {"GPT-2": "openai-community/gpt2", "DistilGPT-2": "distilbert/distilgpt2"}
+N_WORDS = 10_096
+WORD = re.compile(r"Ġ[A-Za-z]+|[.,]|'[st]")
+PROMPT = "He left the office, crossed the parking lot and got into his"
+
+
+class Members:
+    """Both models' probabilities of the commonest words and marks."""
+
+    def __init__(self):
+        self.tokenizer = AutoTokenizer.from_pretrained(MODELS["GPT-2"])
+        self.models = [AutoModelForCausalLM.from_pretrained(name) for name in MODELS.values()]
+        tokens = self.tokenizer.convert_ids_to_tokens(list(range(len(self.tokenizer))))
+        whole = [at for at, token in enumerate(tokens) if WORD.fullmatch(token)]
+        # Sorted, the words are in the order of a combiner's classes_.
+        self.ids = torch.tensor(sorted(whole[:N_WORDS], key=lambda at: tokens[at].lstrip("Ġ")))
+        self.words = [tokens[at].lstrip("Ġ") for at in self.ids]
+
+    def __call__(self, texts):
+        """For token ids of shape (texts, length), a list with each member's (texts, words)."""
+        outputs = (model(texts, logits_to_keep=1).logits[:, -1] for model in self.models)
+        return [logits[:, self.ids].softmax(-1) for logits in outputs]
+
+
+def synsets(folder):
+    """WordNet's groups of synonyms (Miller, 1995)."""
+    for part in ("noun", "verb", "adj", "adv"):
+        for line in (folder / f"data.{part}").read_text("utf-8").splitlines():
+            if not line.startswith(" "):
+                _, _, _, count, *rest = line.split()
+                yield [word.partition("(")[0] for word in rest[: 2 * int(count, 16) : 2]]
+
+
+def beam_search(members, combiner, text, n_words=12, width=4):
+    scores = torch.zeros(1)
+    for _ in range(n_words):
+        extended = scores[:, None] + combiner.combine(members(text)).log()
+        scores, best = extended.ravel().topk(width)
+        text = torch.cat([text[best // N_WORDS], members.ids[best % N_WORDS, None]], dim=1)
+    return text[0]
+
+
+def sample(members, combiner, text, n_words=12, top=15, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(n_words):
+        proba, words = combiner.combine(members(text)).topk(top)
+        word = words.gather(1, torch.multinomial(proba, 1, generator=generator))
+        text = torch.cat([text, members.ids[word]], dim=1)
+    return text[0]
+
+
+def top_words(proba, words):
+    values, places = proba[0].topk(15)
+    return [f"{words[at]} {value:.1%}" for value, at in zip(values, places, strict=True)]
+
+
+@torch.inference_mode()
+def main(wordnet=WORDNET):
+    members = Members()
+    prompt = members.tokenizer(PROMPT, return_tensors="pt").input_ids
+    proba = members(prompt)
+    table = torch.cat(proba, dim=1)
+
+    vectors = members.models[0].get_input_embeddings().weight[members.ids]
+    costs = {"embeddings": (from_embeddings(vectors - vectors.mean(0), members.words), 0.2)}
+    if wordnet.is_dir():
+        costs["WordNet"] = from_graph(synsets(wordnet), members.words), 0.75
+    else:
+        print(f"There is no {wordnet}, so WordNet's synonyms are left out.")
+
+    combiners = {"arithmetic": ArithmeticCombiner(), "geometric": GeometricCombiner()}
+    combiners |= {name: WassersteinCombiner(cost=c, reg=reg) for name, (c, reg) in costs.items()}
+    columns = dict(zip(MODELS, proba, strict=True))
+    columns |= {name: each.fit_transform(table) for name, each in combiners.items()}
+    print(f"\n{PROMPT} ...")
+    print(pd.DataFrame({n: top_words(p, members.words) for n, p in columns.items()}).to_string())
+
+    for name, (cost, reg) in costs.items():
+        print(f"\nWith the cost from {name}:")
+        for each in (reg / 4, reg / 2, reg, 2 * reg):
+            p = WassersteinCombiner(cost=cost, reg=each).fit_transform(table)
+            print(f"  reg={each:.3g}: entropy {torch.special.entr(p).sum():.2f} nats")
+        plan = combiners[name].transport_plans(table, top=5)[0]
+        print("  GPT-2's largest flows:", plan.round(3), sep="\n")
+        mild = WassersteinCombiner(cost=cost, reg=reg / 2).fit(table)
+        for how in (beam_search, sample):
+            words = how(members, mild, prompt)[prompt.shape[1] :]
+            print(f"  {how.__name__}, reg={reg / 2:.3g}: ...{members.tokenizer.decode(words)}")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
