@@ -43,7 +43,9 @@ class Replayed:
         self._weights, self._device = weights, weights[0].device
         self._graphs: dict[Any, _Graph | None] = {}
         self._capturable = True
-        # They can share memory, since each one's results are used up before another runs.
+        # Only this frees the memory of earlier graphs, and a capture that ran short could not.
+        torch.cuda.empty_cache()
+        # The graphs can share memory, since each one's results are used up before another runs.
         self._pool = torch.cuda.graph_pool_handle()
 
     def run(self, passes: Callable[[Batch], Result], batch: Batch, training: bool) -> Result:

@@ -47,13 +47,16 @@ def progress(run: Run) -> Any:
     return (len(net.history), tuple(steps), repr(settings), *scaling)
 
 
-def _most_members(run: Run, bytes_per_row: int) -> int:
-    # A member's share: its weights, gradients and two moments, and what the backward pass keeps.
+def member_bytes(run: Run, bytes_per_row: int) -> int:
+    """A member's share of a stack: weights, gradients, two moments, and what a step keeps."""
     weights = sum(tensor.nbytes for tensor in run.net.module_.parameters())
-    kept = max(1, bytes_per_row * batch_rows(run))
-    most = _room(run.device) // (4 * weights + 2 * kept)
+    return 4 * weights + 2 * bytes_per_row * batch_rows(run)
+
+
+def _most_members(run: Run, bytes_per_row: int) -> int:
+    most = _room(run.device) // member_bytes(run, bytes_per_row)
     if run.device.type == "cpu":
-        most = min(most, _MOST_CPU_STEP_BYTES // kept)
+        most = min(most, _MOST_CPU_STEP_BYTES // max(1, bytes_per_row * batch_rows(run)))
     return max(1, most)
 
 

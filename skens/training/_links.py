@@ -54,6 +54,11 @@ def batch_norm(
 ) -> tuple[Tensor, Pull]:
     """The members' features, one after another, are those of one wide layer."""
     rows = x.shape[2]
+    if training and rows == 1:
+        raise ValueError(
+            "A training batch has one row, which a batch norm can't take. Set "
+            "iterator_train__drop_last=True, or change batch_size."
+        )
     wide = x.reshape(1, -1, rows)
     means, variances, scale, shift = (
         None if tensor is None else tensor.view(-1)

@@ -15,13 +15,14 @@ from skens.nets._run import Run
 from skens.nets._skorch import overridden
 from skens.training._chain import ChainStack, find_chain
 from skens.training._engines import Engine, LoopedEngine, StackedEngine
-from skens.training._groups import batch_rows, progress, stacks
+from skens.training._groups import batch_rows, member_bytes, progress, stacks
 from skens.training._lockstep import train_in_lockstep
 from skens.training._optimizer import ELEMENTWISE
 from skens.training._stack import MappedStack, Stack
 from skens.training._steady import is_steady
 from skens.training._verify import Verdict, convolves, has_hooks, verify
 
+_MOST_REPLAYED_BYTES = 2**31  # a larger step gains nothing from a graph, which doubles its memory
 _LEAST_STEPS_ALONE = 128
 _MOST_WEIGHTS_ALONE = 2**22
 _STEP_METHODS = ("train_step", "train_step_single", "validation_step", "run_single_epoch")
@@ -73,7 +74,7 @@ def choose_path(
             verdict = Verdict(reason="the module needs vmap, whose convolutions are slow on a CPU")
     if verdict.kind is None:
         return _one_by_one(runs), reason or verdict.reason
-    engine = _fastest_engine(lead, verdict.kind, X)
+    engine = _fastest_engine(lead, verdict.kind, verdict.bytes_per_row, X)
     groups = [runs] if lead.plan.together else stacks(runs, verdict.bytes_per_row)
     return [(own, functools.partial(train_in_lockstep, own, engine)) for own in groups], reason
 
@@ -85,7 +86,9 @@ def _gains_alone(run: Run) -> bool:
     return n_steps >= _LEAST_STEPS_ALONE and n_weights <= _MOST_WEIGHTS_ALONE
 
 
-def _fastest_engine(run: Run, kind: type[Stack], X: Any) -> Callable[[Sequence[Run]], Engine]:
+def _fastest_engine(
+    run: Run, kind: type[Stack], bytes_per_row: int, X: Any
+) -> Callable[[Sequence[Run]], Engine]:
     """What makes the engine for copies of a run's net, whose module `kind` is known to stack."""
     module, criterion = run.net.module_, run.net.criterion_
     steady = is_steady(module, X)
@@ -95,8 +98,9 @@ def _fastest_engine(run: Run, kind: type[Stack], X: Any) -> Callable[[Sequence[R
         make_stack = functools.partial(ChainStack, chain=chain)
     # A criterion of the user's may count its calls, or draw on the host.
     stock = type(criterion).__module__.startswith("torch.nn.") and not has_hooks(criterion)
-    replay = steady and stock and run.device.type == "cuda"
-    return functools.partial(StackedEngine, make_stack=make_stack, replay=replay)
+    replayable = steady and stock and run.device.type == "cuda"
+    most = _MOST_REPLAYED_BYTES // member_bytes(run, bytes_per_row) if replayable else 0
+    return lambda runs: StackedEngine(runs, make_stack, replay=len(runs) <= most)
 
 
 def _one_by_one(runs: Sequence[Run]) -> list[Task]:

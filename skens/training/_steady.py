@@ -22,7 +22,7 @@ from skens.nets._tensors import call, map_tensors
 from skens.training._verify import MODULE_STATE
 
 _TRUSTED = ("torch", "math", "skens", "operator", "_operator", "itertools")
-_CONSTANTS = (types.NoneType, numbers.Number, str, slice, range, torch.Tensor, torch.dtype)
+_CONSTANTS = (types.NoneType, numbers.Number, str, slice, torch.Tensor, torch.dtype, torch.device)
 _PURE_BUILTINS = (
     *(abs, all, any, bool, dict, enumerate, float, getattr, hasattr, int, isinstance, len, list),
     *(max, min, range, reversed, round, sorted, str, sum, super, tuple, zip),
@@ -81,7 +81,10 @@ class _Reader:
         if function in self._read:
             return True
         self._read.add(function)
-        enclosed = tuple(cell.cell_contents for cell in function.__closure__ or ())
+        try:
+            enclosed = tuple(cell.cell_contents for cell in function.__closure__ or ())
+        except ValueError:  # one of them is unbound
+            return False
         defaults = (function.__defaults__, *(function.__kwdefaults__ or {}).values())
         for step in _instructions(function.__code__):
             name = step.argval

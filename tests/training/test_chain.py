@@ -121,6 +121,12 @@ def test_dropout_masks_the_gradient_as_it_masked_the_output():
     torch.testing.assert_close(stack(ROWS.expand(2, 7, 6))[1], module[0](ROWS))
 
 
+def test_a_batch_norm_refuses_a_lone_row():
+    module = CHAINS["batch norm"]()
+    with pytest.raises(ValueError, match=r"one row.*drop_last=True"):
+        ChainStack([module] * 2, find_chain(module, ROWS, 7))(ROWS[:1].expand(2, 1, 6))
+
+
 def with_forward(forward):
     return type("Module", (Net64,), {"forward": forward})
 
