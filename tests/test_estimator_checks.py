@@ -30,6 +30,7 @@ INSTANCES = [
     *map(quick, ESTIMATORS),
     quick(skens.VotingClassifier, cv=2, combiner=skens.WassersteinCombiner()),
     quick(skens.BaggingRegressor, cv=2, refit=False),
+    skens.WassersteinCombiner(tune=True, learn_cost=True),
     skens.VotingClassifier([("a", LogisticRegression()), ("b", quick(skens.NetClassifier))]),
     skens.StackingRegressor([("a", Ridge()), ("b", quick(skens.NetRegressor))]),
 ]

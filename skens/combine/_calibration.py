@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from ot.backend import get_backend
 
 from skens.combine._table import Kind
-from skens.transport._arrays import Array, as_type, finfo, softmax
+from skens.transport._arrays import Array, as_type, backend_of, finfo, softmax
 
 _SOFT_ONE = 1e-3  # how gently the odds of a score grow on as it passes 1
 _CERTAIN = 1e-7  # an attribute's score is kept this far from 0 and 1
@@ -24,7 +23,7 @@ def calibrate_members(members: Any, calibration: Any, kinds: Sequence[Kind]) -> 
 
 
 def _calibrated(values: Array, kind: Kind, floor: Any, temperature: Any, offset: Any) -> Array:
-    nx = get_backend(values)
+    nx = backend_of(values)
     if kind != "independent":
         return softmax(nx.log(values + floor / values.shape[-1]) / temperature)
     logits = nx.log(values + floor) - nx.log((1 - values).clip(min=0.0) + floor)
@@ -33,7 +32,7 @@ def _calibrated(values: Array, kind: Kind, floor: Any, temperature: Any, offset:
 
 def calibrate_result(scores: Array, calibration: Any, *, exclusive: bool) -> Array:
     """The logits of the result: at its temperature, and with each target's bias."""
-    nx = get_backend(scores)
+    nx = backend_of(scores)
     logits = nx.log(scores.clip(min=float(finfo(scores).tiny)))
     if not exclusive:  # an unbalanced barycenter may exceed 1, and must keep its order there
         rest = 1 - scores
@@ -50,7 +49,7 @@ def from_logits(logits: Array, *, exclusive: bool) -> Array:
 
 def class_posterior(scores: Array, table: np.ndarray) -> Array:
     """The classes' probabilities, if the attributes are independent and `scores` are theirs."""
-    nx, has = get_backend(scores), as_type(table, scores)
+    nx, has = backend_of(scores), as_type(table, scores)
     present, absent = (nx.log(x.clip(min=_CERTAIN)) for x in (scores, 1 - scores))
     return softmax(present @ has + absent @ (1 - has))
 
@@ -61,7 +60,7 @@ def fill_unknown(members: Any, weights: Array, positions: list[Any], n_targets: 
     A zero there would count as a vote against the label. `positions` holds the targets that each
     member's labels are, or None for a member with a cost of its own.
     """
-    nx, spread = get_backend(weights), {}
+    nx, spread = backend_of(weights), {}
     total = mass = 0
     for index, own in enumerate(positions):
         if own is not None:
@@ -80,4 +79,4 @@ def fill_unknown(members: Any, weights: Array, positions: list[Any], n_targets: 
 
 
 def _sigmoid(logits: Array) -> Array:
-    return 1 / (1 + get_backend(logits).exp(-logits.clip(-80.0, 80.0)))
+    return 1 / (1 + backend_of(logits).exp(-logits.clip(-80.0, 80.0)))

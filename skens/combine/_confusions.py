@@ -10,12 +10,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from ot.backend import get_backend
 from scipy.optimize import minimize
 from scipy.special import log_expit, log_softmax, softmax
 
 from skens.combine._table import Rows
-from skens.transport._arrays import Array, as_type
+from skens.transport._arrays import Array, as_type, backend_of
 
 _SPREADS = (0.1, 0.25, 0.6, 1.5, 4.0, 10.0)  # of the prior, in logits per unit of probability
 _DECISIVE = 4.0  # nats of held-out loss: a spread that is this far behind the best ends the search
@@ -27,7 +26,7 @@ def features(members: Any, weights: Array, means: np.ndarray) -> Array:
     """The members side by side, less their means. One that has no say on a row is zero there."""
     sizes = [member.shape[1] for member in members]
     present = (weights > 0)[:, np.repeat(np.arange(len(sizes)), sizes)]
-    table = get_backend(weights).concatenate(list(members), axis=1)
+    table = backend_of(weights).concatenate(list(members), axis=1)
     return (table - as_type(means, table)) * present
 
 

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from typing import Any
 
 import numpy as np
-from ot.backend import get_backend
 
 from skens._docs import documented
 from skens.combine._base import BaseCombiner
@@ -14,7 +13,7 @@ from skens.combine._docs import PARTS
 from skens.combine._links import Link, for_each
 from skens.combine._pooling import Combined
 from skens.transport import Kernel
-from skens.transport._arrays import LOG_ZERO_MASS, Array, amax, as_type, safe_log
+from skens.transport._arrays import LOG_ZERO_MASS, Array, amax, as_type, backend_of, safe_log
 
 _FLOOR = float(np.finfo(np.float32).tiny)
 
@@ -100,10 +99,10 @@ class GeometricCombiner(_Mean):
     """
 
     def _term(self, proba: Array, *, carried: bool) -> Array:
-        return get_backend(proba).log(proba.clip(min=_FLOOR))
+        return backend_of(proba).log(proba.clip(min=_FLOOR))
 
     def _finish(self, total: Array) -> Array:
-        return get_backend(total).exp(total - amax(total, 1)[:, None] if self._exclusive else total)
+        return backend_of(total).exp(total - amax(total, 1)[:, None] if self._exclusive else total)
 
 
 @documented(PARTS)
@@ -143,7 +142,7 @@ class MajorityCombiner(_Mean):
         if carried:
             best = proba >= amax(proba, -1)[..., None] * (1 - 1e-6)
         else:
-            labels = get_backend(proba).arange(proba.shape[-1], type_as=proba)
+            labels = backend_of(proba).arange(proba.shape[-1], type_as=proba)
             best = labels == proba.argmax(-1)[..., None]
         votes = as_type(best, proba)
         return votes / votes.sum(-1)[..., None]
@@ -151,4 +150,4 @@ class MajorityCombiner(_Mean):
     def _finish(self, total: Array) -> Array:
         # Votes that tie must not be told apart by rounding: 0.1 + 0.2 is not 0.3.
         top = amax(total, 1)[:, None] if self._exclusive else 0.5
-        return get_backend(total).where(abs(total - top) <= top * 1e-6, top, total)
+        return backend_of(total).where(abs(total - top) <= top * 1e-6, top, total)

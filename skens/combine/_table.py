@@ -7,11 +7,18 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from ot.backend import get_backend
 from sklearn.utils.validation import check_array
 
 from skens.combine._layout import LAYOUT_HINT, SUM_TOLERANCE, percent_hint, title
-from skens.transport._arrays import Array, as_float, as_type, to_numpy, to_one_type, to_tensor
+from skens.transport._arrays import (
+    Array,
+    as_float,
+    as_type,
+    backend_of,
+    to_numpy,
+    to_one_type,
+    to_tensor,
+)
 
 # A member gives a distribution; or a probability for each label; or raw scores, and can't abstain.
 Kind = Literal["distribution", "independent", "scores"]
@@ -196,7 +203,7 @@ class Reader(NamedTuple):
                 f"{percent_hint(sums[row])} {LAYOUT_HINT}{binary if found.shape[1] <= 2 else ''}"
             )
         blank = absent if kind == "independent" else ~(sums > 0)
-        block = get_backend(block).where(as_type(blank[:, None], block) > 0, 0.5, block)
+        block = backend_of(block).where(as_type(blank[:, None], block) > 0, 0.5, block)
         return block if kind == "independent" else block / _row_sums(block)[:, None], absent
 
     def _weights(self, absences: list[np.ndarray], start: int) -> np.ndarray:

@@ -15,7 +15,6 @@ from skens.combine._table import Table
 from skens.transport._arrays import to_numpy
 
 _FOLDS = 5
-_DOUBT = 0.4
 
 
 class Truth(NamedTuple):
@@ -45,16 +44,6 @@ class Truth(NamedTuple):
         """Up to five parts of the rows, over which each label is spread evenly."""
         order = np.arange(len(self.y)) if self.is_indicator else np.argsort(self.y, kind="stable")
         return [order[fold::_FOLDS] for fold in range(min(_FOLDS, len(order)))]
-
-    def softened(self, n_targets: int) -> np.ndarray:
-        """Coded labels as probabilities, with less than a row's worth of doubt in all.
-
-        As in Platt scaling: rows on which no member errs would else raise confidence without end.
-        """
-        doubt = _DOUBT / (self.weights.sum() + 1)
-        if self.is_indicator:
-            return self.y * (1 - doubt) + doubt / 2
-        return (self.y[:, None] == np.arange(n_targets)) * (1 - doubt) + doubt / n_targets
 
     def take(self, rows: Any) -> Truth:
         """Some of the rows."""

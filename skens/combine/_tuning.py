@@ -17,10 +17,12 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 from sklearn.utils import Bunch
 
+from skens.combine._calibration import from_logits
 from skens.combine._confusions import fit_confusions
 from skens.combine._links import Link
 from skens.combine._pooling import Pooling
 from skens.combine._table import Chunk, Rows
+from skens.combine._truth import Truth
 from skens.transport._arrays import to_numpy, to_tensor
 
 # The priors' standard deviations, on a logarithmic scale. A setting of the members is the sum of a
@@ -62,9 +64,7 @@ def tune(
         bounds = [(-_MOST_SPREADS, _MOST_SPREADS)] * len(start)
         best = minimize(objective, start, jac=True, bounds=bounds, options=_STOPPING).x
         settings = objective.settings(torch.tensor(best, device=device))
-        logits = np.empty_like(objective.truth)
-        for batch in objective.batches:
-            logits[batch.rows] = to_numpy(_logits(batch, settings))
+        logits = objective.logits(settings)
     found = Bunch(**{name: to_numpy(values) for name, values in settings.items()})
     found.temperature = found.temperature.item()
     found.means, found.confusions = fit_confusions(rows, logits, objective.truth)
@@ -77,6 +77,18 @@ def _logits(batch: _Batch, settings: dict[str, torch.Tensor]) -> torch.Tensor:
     trial._scale_reg(batch.links, settings["reg"])
     weights = batch.chunk.weights * settings["weights"]
     return trial._logits(batch.chunk._replace(weights=weights / weights.sum(1, True))).scores
+
+
+def _softened(truth: Truth, untuned: np.ndarray) -> np.ndarray:
+    """The labels as probabilities, which give way a little, much as in Platt scaling.
+
+    Rows on which no member errs would else raise the confidence without end. So one row's worth
+    goes to what the untuned combiner says, and up to 0.4 of a row to all targets alike.
+    """
+    count, n_targets = truth.weights.sum(), untuned.shape[1]
+    labels = truth.y if truth.is_indicator else truth.y[:, None] == np.arange(n_targets)
+    doubt, even = 0.4 / (count + 30), 1 / (2 if truth.is_indicator else n_targets)
+    return (1 - doubt) * (count * labels + untuned) / (count + 1) + doubt * even
 
 
 class _Objective:
@@ -92,7 +104,7 @@ class _Objective:
         n_members, n_targets = len(rows.members), len(combiner.classes_)
         counts = {"temperature": 0, "reg": 0, "bias": n_targets}
         self.sizes = [1 + counts.get(name, n_members) for name in _SPREADS]
-        self.truth, self.weights = rows.truth.softened(n_targets), rows.truth.weights
+        self.weights = rows.truth.weights
         self.exclusive, self.device = combiner._exclusive, device
         self.batches = []
         for given, own in parts:
@@ -104,6 +116,14 @@ class _Objective:
                 members, weights, _ = rows.take(some)
                 chunk = Chunk(slice(None), self._placed(members), self._placed(weights))
                 self.batches.append(_Batch(untuned, links, some, chunk))
+        centre = self.settings(torch.zeros(sum(self.sizes), dtype=torch.float64, device=device))
+        self.truth = _softened(
+            rows.truth, from_logits(self.logits(centre), exclusive=self.exclusive)
+        )
+
+    def logits(self, settings: dict[str, torch.Tensor]) -> np.ndarray:
+        order = np.argsort(np.concatenate([batch.rows for batch in self.batches]))
+        return np.concatenate([to_numpy(_logits(b, settings)) for b in self.batches])[order]
 
     def _placed(self, values: Any) -> Any:
         if isinstance(values, list):

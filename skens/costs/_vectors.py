@@ -78,7 +78,8 @@ def _distances(vectors: np.ndarray, others: np.ndarray, metric: str) -> Any:
     """The matrix of distances, a few rows at a time."""
     same = others is vectors
     wide = metric != "cosine" or np.float64 in (vectors.dtype, others.dtype)
-    a, b = (torch.tensor(x, dtype=torch.float64 if wide else None) for x in (vectors, others))
+    dtype = np.float64 if wide else np.float32
+    a, b = (torch.from_numpy(np.array(x, dtype, order="C")) for x in (vectors, others))
     if metric == "cosine":
         a, b = _unit("embeddings", a), _unit("target_embeddings", b)
     else:  # far from the origin, the differences of squares below would lose digits

@@ -16,6 +16,15 @@ Array: TypeAlias = Any  # a NumPy array or a torch tensor
 LOG_ZERO_KERNEL = -1e6
 LOG_ZERO_MASS = -1e15
 
+_backends: dict[type, Any] = {}
+
+
+def backend_of(values: Array) -> Any:
+    """POT's backend for `values`. Its own look-up takes longer than a sweep of a small row."""
+    if type(values) not in _backends:
+        _backends[type(values)] = get_backend(values)
+    return _backends[type(values)]
+
 
 def as_float(values: Any) -> Array:
     """`values` as an array or tensor: float32 if it is that or narrower, else float64."""
@@ -89,14 +98,14 @@ def amin(values: Array, axis: int) -> Array:
 
 def safe_log(values: Array, log_zero: float) -> Array:
     """The logarithm, with `log_zero` and a zero gradient where `values` is 0."""
-    nx = get_backend(values)
+    nx = backend_of(values)
     positive = values > 0
     return nx.where(positive, nx.log(nx.where(positive, values, 1.0)), log_zero)
 
 
 def exp_or_zero(values: Array) -> Array:
     """The exponential, with 0 in place of subnormal numbers, which slow products down."""
-    nx = get_backend(values)
+    nx = backend_of(values)
     with np.errstate(over="ignore", under="ignore"):
         values = nx.exp(values)
     return nx.where(values < finfo(values).tiny, 0.0, values)
@@ -104,12 +113,12 @@ def exp_or_zero(values: Array) -> Array:
 
 def softmax(values: Array) -> Array:
     """The exponential, scaled to sum to 1 along the last axis."""
-    values = get_backend(values).exp(values - amax(values, -1)[..., None])
+    values = backend_of(values).exp(values - amax(values, -1)[..., None])
     return values / values.sum(-1)[..., None]
 
 
 def logsumexp(values: Array) -> Array:
     """The log of Σ exp along the first axis, for finite values; far faster than SciPy's."""
-    nx = get_backend(values)
+    nx = backend_of(values)
     top = amax(values, 0)
     return nx.log(nx.sum(nx.exp(values - top), axis=0)) + top

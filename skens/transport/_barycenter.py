@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ot.backend import get_backend
 from scipy import sparse
 
 from skens._checks import check_positive
@@ -16,6 +15,7 @@ from skens.transport._arrays import (
     amin,
     as_float,
     as_type,
+    backend_of,
     to_numpy,
     to_one_type,
     widen,
@@ -237,5 +237,5 @@ def _checked_masses(index: int, masses: Array, weights: Array, *, balanced: bool
             f"Row {np.argmax(needed)} of member {index} in histograms has no mass, so it can't be "
             "balanced. Give the member a weight of 0 on that row, or set reg_m."
         )
-    masses = get_backend(masses).where(empty[:, None], 1.0, masses)
+    masses = backend_of(masses).where(empty[:, None], 1.0, masses)
     return masses / masses.sum(1)[:, None]

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ot.backend import get_backend
 from scipy import sparse
 
 from skens._checks import check_device, check_positive
@@ -20,6 +19,7 @@ from skens.transport._arrays import (
     Array,
     as_float,
     as_type,
+    backend_of,
     exp_or_zero,
     logsumexp,
     safe_log,
@@ -34,7 +34,7 @@ class Kernel(ABC):
     """The similarity K between a member's N labels (rows) and M target labels (columns).
 
     The solver uses only the four products below, so a subclass may hold K in any form. Each takes
-    a 2-D array or tensor with one problem per column, and answers in the same type.
+    a 2-D array or tensor with one problem per column, and answers with a new one of the same type.
     """
 
     @property
@@ -189,7 +189,7 @@ class DenseKernel(CachingKernel):
         values = as_type(self._values, like)
         if self._reg is None:
             return safe_log(values, LOG_ZERO_KERNEL)
-        nx = get_backend(values)
+        nx = backend_of(values)
         allowed = values < math.inf
         log = nx.where(allowed, values, 0.0) / -as_type(self._reg, like)
         return nx.where(allowed, log, LOG_ZERO_KERNEL + float(to_numpy(log).min()))
@@ -275,4 +275,4 @@ def _log_product(log_matrix: Array, log_x: Array) -> Array:
         logsumexp(log_matrix[:, start : start + step, None] + log_x[:, None, :])
         for start in range(0, log_matrix.shape[1], step)
     ]
-    return get_backend(log_x).concatenate(pieces, axis=0)
+    return backend_of(log_x).concatenate(pieces, axis=0)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from ot.backend import get_backend
 
 from skens.transport._arrays import (
     LOG_ZERO_MASS,
     Array,
     as_type,
+    backend_of,
     finfo,
     logsumexp,
     needs_grad,
@@ -50,14 +50,14 @@ class Solver:
     tol: float | None
     normalize: bool
 
-    def solve(self, histograms: Sequence[Array], weights: Array) -> tuple[Array, np.ndarray]:
+    def solve(self, histograms: Any, weights: Array) -> tuple[Array, np.ndarray]:
         """The barycenters, of shape (rows, M), and for each row whether it converged.
 
-        `histograms` has one (rows, N) array per member, and `weights` has the shape (rows, members)
-        or (1, members). All are of one type.
+        `histograms` has one (rows, N) array per member, in a list or stacked, and `weights` has the
+        shape (rows, members) or (1, members). All are of one type.
         """
         like = histograms[0]
-        nx = get_backend(like)
+        nx = backend_of(like)
         held = [tensor for kernel in self.kernels for tensor in kernel._tensors()]
         differentiable = any(map(needs_grad, [*histograms, weights, self.exponent, *held]))
         sharing: dict[int, list[int]] = {}
@@ -74,7 +74,7 @@ class Solver:
             blocks = [
                 Block(
                     self.kernels[members[0]],
-                    _rows_last([histograms[member][rows] for member in members]),
+                    _rows_last(_select(histograms, members, rows)),
                     chunk_weights[:, members].T,
                 )
                 for members in sharing.values()
@@ -173,9 +173,17 @@ class Solver:
         return finished, np.concatenate(failed)
 
 
-def _rows_last(histograms: list[Array]) -> Array:
+def _select(histograms: Any, members: list[int], rows: slice) -> Any:
+    if not isinstance(histograms, Sequence) and len(members) == len(histograms):
+        return histograms[:, rows]
+    return [histograms[member][rows] for member in members]
+
+
+def _rows_last(histograms: Any) -> Array:
     """Members' (rows, N) arrays as one contiguous array of shape (N, members, rows)."""
-    mass = get_backend(histograms[0]).stack([histogram.T for histogram in histograms], axis=1)
+    if isinstance(histograms, list):
+        histograms = backend_of(histograms[0]).stack(histograms)
+    mass = histograms.swapaxes(0, 2).swapaxes(1, 2)
     if isinstance(mass, np.ndarray):
         return np.ascontiguousarray(mass)
     if needs_grad(mass):  # towards zero, the true gradient outgrows every float

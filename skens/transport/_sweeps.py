@@ -14,19 +14,22 @@ between them, and every other operation runs along the long, contiguous axis of 
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from ot.backend import get_backend
+import torch
 
 from skens.transport._arrays import (
     LOG_ZERO_MASS,
     Array,
     amax,
     amin,
+    backend_of,
     finfo,
     logsumexp,
     safe_log,
@@ -56,14 +59,21 @@ class Block:
 
     def weighted_log(self, values: Array) -> Array:
         """Σ w · log(values) over the members."""
-        # Without AVX-512, NumPy's logarithms in float64 are half of a sweep. Members of equal
-        # weight need only that of their product, if no part of it can leave the range of floats.
-        wide = isinstance(values, np.ndarray) and values.dtype == np.float64
-        if wide and self.weights.shape[1] == 1 and (self.weights == self.weights[0]).all():
-            limit = 1e300 ** (1 / len(self.weights))
-            if values.min() > 1 / limit and values.max() < limit:
-                return self.weights[0, 0] * np.log(values.prod(axis=1))
-        return self.weighted_sum(get_backend(values).log(values))
+        # Without AVX-512, NumPy's logarithms are half of a sweep. Members of equal weight need only
+        # that of their product, taken over as many at a time as stay in the range of floats.
+        if isinstance(values, np.ndarray) and self.equal_weights:
+            reach = max(-np.log(values.min()), np.log(values.max()), 1.0)
+            if (room := -np.log(finfo(values).tiny) / reach) >= 2:
+                starts = range(0, values.shape[1], int(room))
+                logs = [np.log(values[:, at : at + int(room)].prod(axis=1)) for at in starts]
+                return self.weights[0, 0] * sum(logs[1:], logs[0])
+        return self.weighted_sum(backend_of(values).log(values))
+
+    @cached_property
+    def equal_weights(self) -> bool:
+        """Whether there are several members, with one weight for all of them on all rows."""
+        several = self.weights.shape[0] > 1 and self.weights.shape[1] == 1
+        return several and bool((self.weights == self.weights[0]).all())
 
 
 def take_rows(values: Array, rows: np.ndarray) -> Array:
@@ -86,7 +96,7 @@ class Sweeps(ABC):
     p: Array
 
     def __init__(self, blocks: list[Block], exponent: Any, start: float) -> None:
-        self.nx = get_backend(blocks[0].mass)
+        self.nx = backend_of(blocks[0].mass)
         self.blocks, self.exponent = blocks, exponent
         self.v = [
             self.nx.full((b.kernel.shape[1], *b.mass.shape[1:]), start, type_as=b.mass)
@@ -158,25 +168,29 @@ class PlainSweeps(Sweeps):
             for block in blocks
         ]
         super().__init__(blocks, exponent, start=1.0)
+        self.in_place = not differentiable
         self.margin = self.nx.ones((like.shape[-1],), type_as=like)
 
     def sweep(self, *, checked: bool) -> None:
         """Run one sweep."""
-        nx, f = self.nx, self.exponent
+        nx, f, watch = self.nx, self.exponent, checked or self.watchful
+        # An array that nothing will look at again takes the quotient, and so stays in the cache.
+        divide = _divide_over if self.in_place and not checked else operator.truediv
         self.q, terms = [], []
         for block, v in zip(self.blocks, self.v, strict=True):
             kv = _product(block.kernel.apply, v)
-            u = block.mass / (kv if f is None else kv**f)
-            q = _product(block.kernel.apply_transposed, u)
-            if checked or self.watchful:
+            if watch:
                 self._watch(v, kv)
+            u = divide(block.mass, kv if f is None else kv**f)
+            q = _product(block.kernel.apply_transposed, u)
+            if watch:
                 self._watch(u, q)
             self.q.append(q)
             terms.append(block.weighted_log(q) if f is None else block.weighted_sum(q ** (1 - f)))
         total = sum(terms[1:], terms[0])
         self.p = nx.exp(total) if f is None else total ** (1 / (1 - f))
-        self.previous_v = self.v
-        ratios = [self.p[:, None, :] / q for q in self.q]
+        self.previous_v = self.v if checked else []
+        ratios = [divide(self.p[:, None, :], q) for q in self.q]
         self.v = ratios if f is None else [ratio**f for ratio in ratios]
 
     def log(self, values: Array) -> Array:
@@ -247,8 +261,14 @@ class LogSweeps(Sweeps):
         return before + 1e-300, after + 1e-300
 
 
+def _divide_over(dividend: Array, divisor: Array) -> Array:
+    """The quotient, written over the divisor."""
+    divide: Any = np.divide if isinstance(divisor, np.ndarray) else torch.div
+    return divide(dividend, divisor, out=divisor)
+
+
 def _power(values: Array, exponent: Any) -> Array:
     """``values ** exponent``, with a zero gradient at 0 in place of an infinite one."""
-    nx = get_backend(values)
+    nx = backend_of(values)
     positive = values > 0
     return nx.where(positive, nx.where(positive, values, 1.0) ** exponent, 0.0)

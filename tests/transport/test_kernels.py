@@ -15,6 +15,14 @@ KERNELS = {
     "dense": lambda: DenseKernel(MATRIX),
     "cost": lambda: DenseKernel.from_cost(-0.5 * np.log(MATRIX), 0.5),
     "sparse": lambda: SparseKernel(sparse.coo_array(ENTRIES), floor=0.01),
+    "floor per row": lambda: SparseKernel(
+        sparse.coo_array(ENTRIES + np.array([[0.005], [0], [0.01]])), floor=[0.005, 0.01, 0]
+    ),
+    "sparse cost": lambda: SparseKernel.from_cost(
+        sparse.coo_array((-0.5 * np.log(MATRIX[ENTRIES > 0]), ENTRIES.nonzero()), shape=(3, 4)),
+        0.5,
+        fill=-0.5 * np.log(0.01),
+    ),
 }
 
 
@@ -63,6 +71,22 @@ def test_a_kernel_follows_a_cost_that_is_learning():
         total.backward()
         assert total.item() == pytest.approx(4 * np.exp(-step))
         cost.data += 1
+
+
+@pytest.mark.parametrize("fill", [2.0, np.inf])
+@pytest.mark.parametrize("reg", [0.5, 1e-3])
+def test_gradients_reach_reg_through_a_sparse_kernel(fill, reg):
+    stored = np.array([[0.1, 0.3, 0], [0.4, 0.1, 0.5], [0, 0.9, 0.2]])
+    rows = torch.tensor(np.random.default_rng(0).dirichlet(np.ones(3), size=(2, 2)))
+    gradients = []
+    for make, cost in [
+        (lambda c, r: SparseKernel.from_cost(c, r, fill), sparse.csr_array(stored)),
+        (DenseKernel.from_cost, np.where(stored > 0, stored, fill)),
+    ]:
+        scale = torch.tensor(reg, dtype=torch.float64, requires_grad=True)
+        barycenter(rows, kernel=make(cost, scale), tol=None, max_iter=3)[:, 0].sum().backward()
+        gradients.append(scale.grad.item())
+    assert gradients[0] == pytest.approx(gradients[1], abs=1e-9)
 
 
 def test_the_solver_needs_only_the_public_products():

@@ -1,0 +1,57 @@
+"""
+Coarse and fine models
+======================
+
+Three models each answer one question about a digit, and were trained on plenty of rows. A fourth
+knows all ten digits, but saw only 30. The barycenter merges them without a single further label.
+"""
+
+import numpy as np
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import train_test_split
+from sklearn.neural_network import MLPClassifier
+
+from skens import ArithmeticCombiner, GeometricCombiner, WassersteinCombiner
+from skens.costs import from_mapping
+
+X, y = load_digits(return_X_y=True)
+X_train, X_test, y_train, y_test = train_test_split(X / 16, y, test_size=0.5, random_state=0)
+
+questions = [
+    {"even": [0, 2, 4, 6, 8], "odd": [1, 3, 5, 7, 9]},
+    {"low": [0, 1, 2], "middle": [3, 4, 5, 6], "high": [7, 8, 9]},
+    {"one loop": [0, 6, 9], "two loops": [8], "no loop": [1, 2, 3, 4, 5, 7]},
+]
+models, costs = [], []
+for question in questions:
+    answer = {digit: label for label, digits in question.items() for digit in digits}
+    model = MLPClassifier(solver="lbfgs", alpha=1, max_iter=2000, tol=1e-3, random_state=0)
+    models.append(model.fit(X_train, [answer[digit] for digit in y_train]))
+    costs.append(from_mapping(question).for_labels(model.classes_))
+
+X_few, _, y_few, _ = train_test_split(
+    X_train, y_train, train_size=30, stratify=y_train, random_state=0
+)
+models.append(LogisticRegression().fit(X_few, y_few))
+costs.append(None)  # its labels are the targets
+
+table = np.hstack([model.predict_proba(X_test) for model in models])
+
+
+def show(name, proba):
+    accuracy = np.mean(proba.argmax(axis=1) == y_test)
+    print(f"{name:20} accuracy {accuracy:.3f}, log loss {log_loss(y_test, proba):.3f}")
+
+
+show("The fine model", models[-1].predict_proba(X_test))
+for Combiner in (ArithmeticCombiner, GeometricCombiner, WassersteinCombiner):
+    combiner = Combiner(cost=costs).fit(table)
+    show(Combiner.__name__, combiner.predict_proba(table))
+
+# %%
+# Why did it overrule the fine model? The plan shows where that model's mass went.
+row = np.flatnonzero(combiner.predict(table) != models[-1].predict(X_test))[0]
+print(f"\nRow {row} is a {y_test[row]}. From the fine model's digits to the result's:")
+print(combiner.transport_plans(table, row, top=3)[3].round(2))

@@ -1,0 +1,40 @@
+"""
+Several labels per row
+======================
+
+Four unlike models score each of six labels independently. A 2-D ``y`` tells the combiner so. Tuning
+needs rows that the members were not trained on; inside an ensemble it gets them from folds.
+"""
+
+from sklearn.datasets import make_multilabel_classification
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score, f1_score
+from sklearn.model_selection import train_test_split
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+
+from skens import ArithmeticCombiner, VotingClassifier, WassersteinCombiner
+from skens.costs import from_cooccurrence
+
+X, Y = make_multilabel_classification(1500, n_features=30, n_classes=6, random_state=0)
+X_train, X_test, Y_train, Y_test = train_test_split(X, Y, test_size=0.5, random_state=0)
+members = [
+    ("linear", OneVsRestClassifier(LogisticRegression(C=0.1))),
+    ("bayes", OneVsRestClassifier(GaussianNB())),
+    ("neighbours", KNeighborsClassifier(5)),
+    ("trees", ExtraTreesClassifier(30)),
+]
+cost = from_cooccurrence(Y_train)
+combiners = {
+    "Mean": ArithmeticCombiner(),
+    "Barycenter": WassersteinCombiner(cost=cost),
+    "Barycenter, tuned": WassersteinCombiner(cost=cost, tune=True),
+    "The same, threshold 0.4": WassersteinCombiner(cost=cost, tune=True, threshold=0.4),
+}
+for name, combiner in combiners.items():
+    ensemble = VotingClassifier(members, combiner=combiner, random_state=0).fit(X_train, Y_train)
+    precision = average_precision_score(Y_test, ensemble.predict_proba(X_test))
+    f1 = f1_score(Y_test, ensemble.predict(X_test), average="macro")
+    print(f"{name:24} mean average precision {precision:.3f}, F1 {f1:.3f}")

@@ -1,0 +1,69 @@
+"""
+Three vendors, three taxonomies
+===============================
+
+Three vendors have each sent a CSV file of predictions for the same photos. One names species, one
+names broad groups and skipped some photos, and one uses codes that nobody documented. The files
+here are made up.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+from sklearn.metrics import accuracy_score, log_loss
+
+from skens import WassersteinCombiner
+from skens.costs import from_hierarchy
+
+TAXONOMY = {"bird": ["crow", "owl"], "cat": ["lynx", "puma"], "dog": ["fox", "jackal", "wolf"]}
+GROUP = {species: group for group, own in TAXONOMY.items() for species in own}
+CODE = dict(zip(GROUP, ["K2", "K7", "K7", "K2", "K4", "K2", "K7"], strict=True))
+rng = np.random.default_rng(0)
+truth = pd.Series(rng.choice(list(GROUP), 1200)).rename(lambda at: f"photo{at}")
+
+
+def write_file(path, answers, skill, share=1.0):
+    hits = pd.get_dummies(answers).sample(frac=share, random_state=len(path.stem))
+    proba = softmax(skill * (skill * hits + rng.normal(size=hits.shape)), axis=1)
+    pd.DataFrame(proba, hits.index, hits.columns).round(3).to_csv(path, index_label="id")
+
+
+with tempfile.TemporaryDirectory() as folder:
+    write_file(Path(folder, "species.csv"), truth, skill=1.4)
+    write_file(Path(folder, "groups.csv"), truth.map(GROUP), skill=2.5, share=0.8)
+    write_file(Path(folder, "codes.csv"), truth.map(CODE), skill=2.5)
+    files = {
+        path.stem: pd.read_csv(path, index_col="id") for path in sorted(Path(folder).iterdir())
+    }
+
+# %%
+# ``concat`` lines the rows up by id. Where a vendor skipped a photo, it leaves NaN, which a
+# combiner reads as abstaining. One cost from the taxonomy serves both documented vendors.
+table = pd.concat(files, axis=1).loc[truth.index]
+labelled, rest = truth.index[:200], truth.index[200:]
+cost = from_hierarchy(TAXONOMY)
+
+
+def show(name, proba):
+    proba = pd.DataFrame(proba, columns=sorted(GROUP))
+    accuracy = accuracy_score(truth[rest], proba.idxmax(axis=1))
+    loss = log_loss(truth[rest], proba.div(proba.sum(axis=1), axis=0))
+    print(f"{name:36} accuracy {accuracy:.3f}, log loss {loss:.3f}")
+
+
+show("The species vendor alone", table["species"].loc[rest])
+documented = table[["species", "groups"]]
+show(
+    "With the groups, no labels", WassersteinCombiner(cost=cost).fit_transform(documented.loc[rest])
+)
+
+# %%
+# With 200 labelled photos the combiner learns what the codes mean, and how far to trust each file.
+combiner = WassersteinCombiner(cost={"species": cost, "groups": cost}, learn_cost=True, tune=True)
+combiner.fit(table.loc[labelled], truth[labelled])
+show("All three, learned from 200 labels", combiner.predict_proba(table.loc[rest]))
+print("\nThe species behind each code:")
+print(combiner.costs_[combiner.member_names_.index("codes")].to_frame().round(2))
