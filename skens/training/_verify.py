@@ -19,8 +19,8 @@ from skens.training._layers import CONVOLUTIONS
 from skens.training._stack import FoldedStack, MappedStack, Stack, named_tensors
 
 _TOLERANCE = 1e-3  # of the largest value; a wrong form is off by about the values themselves
-_TF32_TOLERANCE = 3e-2  # a GPU's convolutions may keep only ten bits of their inputs
 _UNSTACKABLE = (nn.RNNBase, nn.EmbeddingBag)
+_MOST_WIDENED_WEIGHTS = 2**24
 MODULE_STATE = frozenset(vars(nn.Module()))  # the attributes that every module has
 
 
@@ -132,14 +132,14 @@ def _try_forms(modules: Sequence[nn.Module], X: Any) -> Verdict:
     if changed:
         return Verdict(reason="the module's forward changes attributes that are not buffers")
 
+    size = _saved_bytes(pair[0], _member(X, 0)) // rows
+    pair, X = _widened(pair, X)
     expected = {training: _looped(pair, X, training) for training in (True, False)}
-    size = expected[True].saved_bytes // (2 * rows)
     random = not _close(expected[True], _looped(pair, X, training=True))
     if random:
         del expected[True]
     # vmap makes one grouped convolution of the members', which only a GPU runs faster.
-    grouped = output.is_cuda and convolves(modules[0])
-    if grouped and _agrees(MappedStack, pair, X, expected, _TF32_TOLERANCE):
+    if output.is_cuda and convolves(pair[0]) and _agrees(MappedStack, pair, X, expected):
         return Verdict(MappedStack, bytes_per_row=size)
     if FoldedStack.can_hold(modules):
         try:
@@ -152,11 +152,41 @@ def _try_forms(modules: Sequence[nn.Module], X: Any) -> Verdict:
     return Verdict(reason="the module gives other results in a stack than alone")
 
 
+def _saved_bytes(module: nn.Module, X: Any) -> int:
+    """What a forward pass keeps for the backward pass, besides the weights."""
+    module, saved = copy.deepcopy(module).train(), {}
+    weights = {each.untyped_storage().data_ptr() for each in module.parameters()}
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        if (address := tensor.untyped_storage().data_ptr()) not in weights:
+            saved[address] = tensor.nbytes
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        call(module, map_tensors(torch.clone, X))
+    return sum(saved.values())
+
+
+def _widened(modules: list[nn.Module], X: Any) -> tuple[list[nn.Module], Any]:
+    """The modules and their input in float64, if they can run in it.
+
+    In less, rounding may turn a ReLU or a pooling the other way, which looks like a wrong gradient.
+    """
+    if sum(weights.numel() for weights in modules[0].parameters()) > _MOST_WIDENED_WEIGHTS:
+        return modules, X
+    try:
+        wide = [copy.deepcopy(module).double() for module in modules]
+        wide_X = map_tensors(lambda x: x.double() if x.is_floating_point() else x, X)
+        call(wide[0].train(), map_tensors(torch.clone, _member(wide_X, 0)))
+    except (RuntimeError, TypeError):  # the module insists on its type, or the device lacks this
+        return modules, X
+    return wide, wide_X
+
+
 class _Results(NamedTuple):
     output: torch.Tensor
     gradients: dict[str, torch.Tensor]
     buffers: dict[str, torch.Tensor]
-    saved_bytes: int = 0
 
 
 def _set_mode(module: nn.Module, training: bool) -> None:
@@ -173,19 +203,10 @@ def _backward(output: torch.Tensor) -> None:
 
 
 def _looped(modules: Sequence[nn.Module], X: Any, training: bool) -> _Results:
-    copies, saved = copy.deepcopy(list(modules)), {}
-    weights = {w.untyped_storage().data_ptr() for module in copies for w in module.parameters()}
-
-    def count(tensor: torch.Tensor) -> torch.Tensor:
-        if (address := tensor.untyped_storage().data_ptr()) not in weights:
-            saved[address] = tensor.numel() * tensor.element_size()
-        return tensor.detach()
-
-    outputs = []
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        for index, module in enumerate(copies):
-            _set_mode(module, training)
-            outputs.append(call(module, map_tensors(torch.clone, _member(X, index))))
+    copies, outputs = copy.deepcopy(list(modules)), []
+    for index, module in enumerate(copies):
+        _set_mode(module, training)
+        outputs.append(call(module, map_tensors(torch.clone, _member(X, index))))
     _backward(output := torch.stack(outputs))
     own = [named_tensors(module) for module in copies]
     gradients = {
@@ -194,7 +215,7 @@ def _looped(modules: Sequence[nn.Module], X: Any, training: bool) -> _Results:
         if weights.grad is not None
     }
     buffers = {name: torch.stack([t[name] for t in own]) for name, _ in copies[0].named_buffers()}
-    return _Results(output, gradients, buffers, sum(saved.values()))
+    return _Results(output, gradients, buffers)
 
 
 def _member(X: Any, index: int) -> Any:
@@ -202,11 +223,7 @@ def _member(X: Any, index: int) -> Any:
 
 
 def _agrees(
-    kind: type[Stack],
-    modules: Sequence[nn.Module],
-    X: Any,
-    expected: dict[bool, _Results],
-    tolerance: float = _TOLERANCE,
+    kind: type[Stack], modules: Sequence[nn.Module], X: Any, expected: dict[bool, _Results]
 ) -> bool:
     for training, looped in expected.items():
         stack = kind(modules)
@@ -218,12 +235,12 @@ def _agrees(
             if slot.tensor.grad is not None
         }
         buffers = {name: stack.slots[name].tensor for name in looped.buffers}
-        if not _close(looped, _Results(output, gradients, buffers), tolerance):
+        if not _close(looped, _Results(output, gradients, buffers)):
             return False
     return True
 
 
-def _close(expected: _Results, found: _Results, tolerance: float = _TOLERANCE) -> bool:
+def _close(expected: _Results, found: _Results) -> bool:
     if expected.gradients.keys() != found.gradients.keys():
         return False
     # Gradients are judged together: that of a bias before a batch norm is rounding error alone.
@@ -233,15 +250,14 @@ def _close(expected: _Results, found: _Results, tolerance: float = _TOLERANCE) -
     ]
     buffers = [(values, found.buffers[name]) for name, values in expected.buffers.items()]
     return all(
-        one.shape == other.shape
-        and _is_near(one.detach().double(), other.detach().double(), tolerance)
+        one.shape == other.shape and _is_near(one.detach().double(), other.detach().double())
         for one, other in [(expected.output, found.output), gradients, *buffers]
     )
 
 
-def _is_near(one: torch.Tensor, other: torch.Tensor, tolerance: float) -> bool:
+def _is_near(one: torch.Tensor, other: torch.Tensor) -> bool:
     largest = float(one.nan_to_num(0, 0, 0).abs().max()) if one.numel() else 0.0
-    return torch.allclose(one, other, rtol=0, atol=tolerance * largest)
+    return torch.allclose(one, other, rtol=0, atol=_TOLERANCE * largest)
 
 
 def _keeps_apart(modules: Sequence[nn.Module], X: Any) -> bool:

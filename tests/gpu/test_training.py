@@ -14,11 +14,9 @@ from torch import nn, optim
 
 import skens
 from skens.nets import _inputs
-from skens.nets._seeds import seeded
 from skens.training import _groups, _lockstep
 from skens.training._optimizer import ELEMENTWISE
 from skens.training._stack import MappedStack
-from skens.training._verify import verify
 from tests.helpers import Net, Net64, batch_norm, classifier, needs_gpu, regressor, weights_of
 from tests.training.test_chain import CHAINS
 from tests.training.test_equivalence import (
@@ -31,6 +29,7 @@ from tests.training.test_equivalence import (
     Tied,
     Tokens,
     both_paths,
+    verdict_on_pictures,
 )
 
 pytestmark = needs_gpu
@@ -211,18 +210,8 @@ def test_mixed_precision_stays_near_float32(blobs, replays, module, vectorize):
     assert bool(replays) == vectorize
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_convolutions_in_float32_are_grouped(seed):
-    with seeded(seed, "cuda"):
-        block = [
-            nn.Conv2d(3, 32, 3),
-            nn.BatchNorm2d(32),
-            nn.ReLU(),
-            nn.Conv2d(32, 64, 3),
-            nn.ReLU(),
-        ]
-        module = nn.Sequential(*block, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(64 * 36, 3)).cuda()
-        assert verify([module] * 2, torch.randn(7, 3, 16, 16, device="cuda")).kind is MappedStack
+def test_convolutions_in_float32_are_grouped():
+    assert verdict_on_pictures(0, "cuda").kind is MappedStack
 
 
 @pytest.mark.parametrize("free", [None, 200_000])

@@ -15,8 +15,10 @@ from torch import nn, optim
 import skens
 from skens.nets._data import read_data
 from skens.nets._run import Run
+from skens.nets._seeds import seeded
 from skens.training import _groups, _paths
 from skens.training._optimizer import ELEMENTWISE
+from skens.training._stack import FoldedStack
 from tests.helpers import (
     ENSEMBLES,
     Net,
@@ -208,6 +210,18 @@ class Gated(Net64):
 @pytest.mark.parametrize("module", [Frozen, Pictures, Centered, Tied, Gated])
 def test_unmodified_modules(blobs, module):
     both_paths(classifier(module, optimizer=optim.SGD, optimizer__momentum=0.5), *blobs)
+
+
+def verdict_on_pictures(seed, device):
+    with seeded(seed, device):
+        first = nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU()
+        second = nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
+        module = nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(64 * 36, 3)).to(device)
+        return _paths.verify([module] * 2, torch.randn(7, 3, 16, 16, device=device))
+
+
+def test_rounding_does_not_pass_for_a_wrong_gradient():
+    assert verdict_on_pictures(2, "cpu").kind is FoldedStack  # in float32, a ReLU turns
 
 
 class Tokens(nn.Module):
