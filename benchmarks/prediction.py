@@ -20,7 +20,7 @@ from benchmarks.common import (
 )
 
 MEMBERS = 16
-VOTE = "skorch in scikit-learn"
+VOTE, TUNED = "skorch in scikit-learn", "skorch in scikit-learn, hand-tuned"
 HAND_TUNED = {
     "dataset": WholeBatches,
     "iterator_valid__collate_fn": as_it_is,
@@ -80,7 +80,7 @@ def measure(settings):
         .set_params(vectorize=False)
         .predict_proba,
         VOTE: with_sklearn(modules, X, y, device),
-        f"{VOTE}, hand-tuned": with_sklearn(modules, X, y, device, **HAND_TUNED),
+        TUNED: with_sklearn(modules, X, y, device, **HAND_TUNED),
         "torchensemble": with_torchensemble(modules, device),
         "a plain PyTorch loop": partial(in_a_loop, modules, device),
     }
@@ -117,8 +117,8 @@ def measure(settings):
     count = f"{len(X_test):,} rows"
     columns = ["", "One row, ms", "Times skens's", f"{count}, ms", "Times skens's", "Difference"]
     ratios = {
-        "Predict one row, against skorch": one[VOTE] / one["skens"],
-        f"Predict {count}, against skorch": many[VOTE] / many["skens"],
+        f"Predict {label}, against skorch at its best": min(own[VOTE], own[TUNED]) / own["skens"]
+        for label, own in (("one row", one), (count, many))
     }
     return [Table(f"{MEMBERS} small networks", note, columns, rows, ratios)]
 

@@ -16,15 +16,13 @@ from torch import nn
 from skens import BaggingClassifier, StackingClassifier, VotingClassifier
 from tests.helpers import Net64, Placed, classifier, places_of
 
-dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 
 
 @pytest.fixture(scope="module")
 def client():
-    """Two worker processes of two threads each. A task may outlive one worker, but not two."""
+    """Two worker processes of two threads each."""
     with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 1}),
         distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=2,
@@ -172,6 +170,7 @@ def test_a_worker_dies_in_the_middle_of_a_fit(client, on_cluster, blobs, tmp_pat
     assert_allclose(survivor.transform(X), alone.transform(X), atol=1e-9)
 
 
-def test_a_fit_that_kills_every_worker_raises(on_cluster, blobs):
+def test_a_fit_that_the_scheduler_gives_up_raises(client, on_cluster, blobs, monkeypatch):
+    monkeypatch.setattr(client.cluster.scheduler, "allowed_failures", 0)
     with pytest.raises(distributed.KilledWorker):
-        on_cluster(VotingClassifier(classifier(cls=Fatal), 2), *blobs)
+        on_cluster(VotingClassifier(classifier(cls=Fatal), 2, n_jobs=-2), *blobs)

@@ -96,7 +96,8 @@ def test_weights_are_routed_through_a_pipeline(blobs):
     ensemble = VotingClassifier(classifier(), 2, random_state=0)
     expected = clone(ensemble).fit(X, y, sample_weight=weights).predict_proba(X)
     with sklearn.config_context(enable_metadata_routing=True):
-        pipe = make_pipeline(ensemble.set_fit_request(sample_weight=True), ArithmeticCombiner())
+        combiner = ArithmeticCombiner().set_fit_request(sample_weight=False)
+        pipe = make_pipeline(ensemble.set_fit_request(sample_weight=True), combiner)
         assert_allclose(pipe.fit(X, y, sample_weight=weights).predict_proba(X), expected)
 
 
