@@ -1,19 +1,33 @@
 """scikit-learn's own checks, over every public estimator."""
 
 import pytest
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.utils import estimator_checks
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import skens
 from skens.combine._base import BaseCombiner
+from skens.ensemble import _standalone
 from tests.helpers import ENSEMBLES, ESTIMATORS
 
-# The checks feed the combiners raw features, and split classes of two rows into five folds.
+# The checks feed the combiners raw features, and split classes of two rows into folds.
 pytestmark = pytest.mark.filterwarnings(
     "ignore:X is not a table of members", "ignore:The least populated class"
 )
+# These checks need members that have learned something.
+JUDGES_QUALITY = ("check_classifiers_", "check_regressors_train", "check_class_weight")
+
+
+@pytest.fixture(autouse=True)
+def few_folds(monkeypatch):
+    """Setting nets up takes most of these tests' time, and no check depends on the folds' count."""
+    monkeypatch.setattr(_standalone, "_DEFAULT_FOLDS", 2)
+
+
+def barely_trained(estimator):
+    epochs = [name for name in estimator.get_params() if name.endswith("max_epochs")]
+    return clone(estimator).set_params(**dict.fromkeys(epochs, 2))
 
 
 def quick(cls, **options):
@@ -51,7 +65,9 @@ def expected_failures(estimator):
 
 @parametrize_with_checks(INSTANCES, expected_failed_checks=expected_failures)
 def test_check_estimator(estimator, check):
-    check(estimator)
+    check(
+        estimator if check.func.__name__.startswith(JUDGES_QUALITY) else barely_trained(estimator)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:X (has|does not have valid) feature names")
@@ -66,7 +82,7 @@ def test_feature_names_and_dataframe_output(cls):
     if cls in ENSEMBLES:
         checks.append(estimator_checks.check_set_output_transform_pandas)
     for check in checks:
-        check(cls.__name__, quick(cls))
+        check(cls.__name__, barely_trained(quick(cls)))
 
 
 def test_discovery_finds_them_all():
