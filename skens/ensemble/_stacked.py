@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import warnings
@@ -22,14 +23,13 @@ from skens.nets._skorch import overridden
 from skens.nets._tensors import Cast, call, float_type, map_tensors
 from skens.training._stack import FoldedStack, MappedStack, Stack, named_tensors
 
-_PREDICTING_METHODS = (
-    *("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step"),
-)
+_OWN_METHODS = ("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step")
 _MODULE_STATE = frozenset(vars(nn.Module()))
 _TRIAL_ROWS = 3
 _MOST_MEMBERS = 32  # in a stack; with more, each would get too few rows for a fast product
 _CPU_VALUES = 2**18  # in a layer's output for one chunk, which then stays in the cache
 _DEVICE_VALUES = 2**24
+_LEAST_CHUNK = 256  # rows; a loop over the members is faster than many smaller chunks
 
 
 def stacked_outputs(
@@ -45,10 +45,11 @@ def stacked_outputs(
     rows = np.arange(len(inputs)) if rows is None else rows
     key = (str(device), *members)
     for places, stack in cached(owner, key, lambda: _stacks(members, inputs, rows, device)):
-        try:
-            outputs[places] = stack.outputs(inputs, rows, scores=scores)
-        except (RuntimeError, IndexError):
-            continue  # X does not suit the module, and each member's own error says it best
+        size = 1 if len(rows) == 1 else stack.chunk_size(inputs)
+        if size >= min(len(rows), _LEAST_CHUNK):
+            # If X does not suit the module, each member's own error says it best.
+            with contextlib.suppress(RuntimeError, IndexError):
+                outputs[places] = stack.outputs(inputs, rows, size, scores=scores)
     return outputs
 
 
@@ -66,9 +67,9 @@ class _StackedNets:
             pairs = np.array([[[net.target_scale_], [net.target_mean_]] for net in nets])
             self._scaling = pairs[:, 0], pairs[:, 1]
 
-    def outputs(self, inputs: Inputs, rows: np.ndarray, *, scores: bool) -> np.ndarray:
-        """An array of shape (members, rows, outputs)."""
-        size, pieces = len(rows) if len(rows) == 1 else self._chunk_size(inputs, rows), []
+    def outputs(self, inputs: Inputs, rows: np.ndarray, size: int, *, scores: bool) -> np.ndarray:
+        """An array of shape (members, rows, outputs), from `size` rows at a time."""
+        pieces = []
         for start in range(0, len(rows), size):
             chunk = rows[start : start + size]
             X = inputs.take(chunk, self._cast, keep=False)
@@ -80,15 +81,15 @@ class _StackedNets:
         joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
         return joined if self._scaling is None else joined * self._scaling[0] + self._scaling[1]
 
-    def _chunk_size(self, inputs: Inputs, rows: np.ndarray) -> int:
-        # A layer may be applied at each position of a sequence, or of a row of indices.
-        is_matrix = self._cast.kinds == ("float",) and getattr(inputs.values, "ndim", 0) == 2
-        row_values = (
-            max(self._width, inputs.row_size) if is_matrix else self._width * inputs.row_size
-        )
+    def chunk_size(self, inputs: Inputs) -> int:
+        """The number of rows that all members can take at once. It may be zero."""
+        if self._cast.kinds == ("float",) and getattr(inputs.values, "ndim", 0) == 2:
+            row_values = max(self._width, inputs.row_size)
+        else:  # a layer may be applied at each position of a sequence, or to each index
+            row_values = self._width * inputs.row_size
         budget = _CPU_VALUES if self._cast.device.type == "cpu" else _DEVICE_VALUES
-        size = max(16, budget // (self._count * row_values))
-        return size if self._most_rows == -1 else max(1, min(size, self._most_rows // self._count))
+        rows = budget // row_values
+        return (rows if self._most_rows == -1 else min(rows, self._most_rows)) // self._count
 
 
 def _through(stack: Stack, X: Any, count: int) -> torch.Tensor:
@@ -128,7 +129,7 @@ def _design(net: Any, inputs: Inputs, device: Any) -> Any:
     """All that nets must share to be stacked, or None for a member that can't be."""
     if (
         not (isinstance(net, NeuralNet) and hasattr(net, "head_") and is_light(net))
-        or overridden(net, _PREDICTING_METHODS)
+        or overridden(net, _OWN_METHODS)
         or callable(net.predict_nonlinearity)
         or needs_loader(net, inputs, training=False)
     ):
@@ -141,12 +142,9 @@ def _design(net: Any, inputs: Inputs, device: Any) -> Any:
         settings = {key: _comparable(state[key]) for key in state.keys() - _MODULE_STATE}
         layers.append((name, type(layer), settings))
     shapes = [(name, t.shape, t.dtype) for name, t in named_tensors(net.module_).items()]
-    reading = (
-        net.input_kinds_,
-        loader_options(net, training=False),
-        prediction_device(net, device),
-    )
-    return layers, shapes, reading, net.head_, hasattr(net, "target_scale_")
+    reading = net.input_kinds_, loader_options(net, training=False)
+    scaled = hasattr(net, "target_scale_")
+    return layers, shapes, reading, net.head_, scaled, prediction_device(net, device)
 
 
 def _comparable(value: Any) -> Any:

@@ -273,6 +273,18 @@ def test_like_members_of_a_list_are_stacked_beside_the_others(blobs):
     assert passes(ensemble.transform, X) == 1
 
 
+def test_a_stack_takes_bounded_chunks_and_leaves_small_ones_to_the_loop(blobs):
+    X, y = blobs
+    many = np.tile(X, (5, 1))
+    for limit, sizes in ((900, [900, 900]), (200, [200] * 9)):
+        ensemble = untrained(Counted, X, y, iterator_valid__batch_size=limit)
+        ensemble.predict(X[:1])
+        CALLS.clear()
+        found = ensemble.predict_members(many)
+        assert sizes == CALLS
+        assert_allclose(found, by_hand(ensemble, many), atol=1e-12)
+
+
 def test_bad_input_raises_and_does_not_turn_stacking_off(blobs):
     X, y = blobs
     ensemble = untrained(Counted, {"x": X}, y)
