@@ -58,20 +58,22 @@ def publish(new, page):
 def _plot(results, path):
     """A bar for each headline ratio, and a panel for each device."""
     from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
 
-    panels = {}
+    panels, legend = {}, {}
     for result in results:
         colour = f"C{MODULES.index(result['module'])}"
         for table in result["tables"]:
             for label, ratio in table["ratios"].items():
                 panels.setdefault(result["device"], []).append((label, ratio, colour))
+                legend[colour] = Patch(color=colour, label=result["module"].capitalize())
     if not panels:
         return
     ratios = [ratio for bars in panels.values() for _, ratio, _ in bars]
     low, high = min(1, *ratios) / 1.3, max(3, *ratios) * 1.7
     ticks = [tick for tick in (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000) if low < tick < high]
     heights = [len(panels[device]) + 1 for device in sorted(panels)]
-    figure = Figure((9, 0.6 + 0.3 * (sum(heights) + len(heights))), layout="constrained")
+    figure = Figure((9, 0.9 + 0.3 * (sum(heights) + len(heights))), layout="constrained")
     column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
     for axes, device in zip(column, sorted(panels), strict=True):
         labels, values, colours = zip(*panels[device], strict=True)
@@ -89,6 +91,7 @@ def _plot(results, path):
         axes.tick_params(left=False)
         axes.spines[["top", "right", "left"]].set_visible(False)
     column[-1].set_xlabel("How many times faster skens is (logarithmic)")
+    figure.legend(handles=legend.values(), loc="outside upper right", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
 
