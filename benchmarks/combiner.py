@@ -1,46 +1,187 @@
-"""WassersteinCombiner.transform against POT's barycenter row by row, at equal sweeps."""
+"""WassersteinCombiner.transform beside POT and the bare products, and how it grows."""
+
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import ot
-from common import describe_machine, header, row, timed
+import torch
 
+from benchmarks.common import Table, in_turns, run_alone
 from skens import WassersteinCombiner
+from skens.costs import from_embeddings, from_mapping
 
-MEMBERS, SWEEPS, REG, REPEATS = 5, 50, 0.1, 7
-SIZES = {10: (20_000, 300), 80: (5_000, 300), 1000: (200, 5)}  # labels: our rows, and POT's
+MEMBERS, REG, WORDS = 5, 0.1, 10_096
+# Labels, type, sweeps, our rows on a CPU, and POT's rows.
+DENSE = [
+    (10, np.float32, 50, 20_000, 200),
+    (10, np.float64, 50, 20_000, 200),
+    (80, np.float32, 50, 5_000, 200),
+    (80, np.float64, 50, 5_000, 200),
+    (1000, np.float32, 50, 200, 5),
+    (WORDS, np.float32, 5, 100, 1),
+]
 
 
-def with_pot(proba, cost):
-    # POT's fastest method. With no threshold it runs every sweep, as tol=None does.
-    options = {"numItermax": SWEEPS, "stopThr": 0, "warn": False}
-    return np.array([ot.bregman.barycenter(members.T, cost, REG, **options) for members in proba])
+def placed(array, settings):
+    return array if settings.device == "cpu" else torch.from_numpy(array).to(settings.device)
 
 
-def compare(n_labels, dtype):
-    rng = np.random.default_rng(0)
-    n_rows, n_pot_rows = SIZES[n_labels]
-    points = rng.normal(size=(n_labels, 8))
-    cost = ot.dist(points)
-    cost = (cost / cost.max()).astype(dtype)
-    proba = rng.dirichlet(np.ones(n_labels), size=(n_rows, MEMBERS)).astype(dtype)
-    combiner = WassersteinCombiner(cost=cost, reg=REG, max_iter=SWEEPS).fit(proba)
-    ours, theirs = [], []
-    for _ in range(REPEATS):
-        found, seconds = timed(lambda: combiner.transform(proba))
-        ours.append(seconds / n_rows)
-        expected, seconds = timed(lambda: with_pot(proba[:n_pot_rows], cost))
-        theirs.append(seconds / n_pot_rows)
-    difference = np.abs(found[:n_pot_rows] - expected).max()
-    if difference > 1e-4:
-        raise SystemExit(f"The results differ by {difference}.")
-    ours, theirs = np.median(ours), np.median(theirs)
-    cells = f"{1e6 * ours:.1f}", f"{1e6 * theirs:.0f}", f"{theirs / ours:.1f}", f"{difference:.0e}"
-    row(n_labels, np.dtype(dtype).name, *cells)
+def as_array(values):
+    return values.cpu().numpy() if torch.is_tensor(values) else values
+
+
+def distributions(shape, settings, dtype=np.float32):
+    values = np.random.default_rng(0).standard_exponential(shape, dtype=dtype)
+    values += 1e-6
+    values /= values.sum(axis=-1, keepdims=True)
+    return placed(values, settings)
+
+
+def scaled(n_rows, settings):
+    factor = (0.2 if settings.quick else 1) * (1 if settings.device == "cpu" else 20)
+    return max(2, int(n_rows * factor))
+
+
+def points(n_labels):
+    return np.random.default_rng(0).normal(size=(n_labels, 8)).astype(np.float32)
+
+
+def with_pot(proba, cost, sweeps):
+    # POT's fastest method. With no threshold it runs every sweep, and one before its loop.
+    options = {"numItermax": sweeps - 1, "stopThr": 0, "warn": False}
+    return [ot.bregman.barycenter(members.T, cost, REG, **options) for members in proba]
+
+
+def bare_products(kernel, columns, sweeps):
+    """The two products of each sweep, into one buffer, by the library that skens uses."""
+    matmul = torch.matmul if torch.is_tensor(kernel) else np.matmul
+    out = kernel @ columns
+    return lambda: [matmul(K, columns, out=out) for _ in range(sweeps) for K in (kernel, kernel.T)]
+
+
+def check(found, expected):
+    found, expected = as_array(found), np.stack([as_array(row) for row in expected])
+    difference = np.abs(found / (expected / expected.sum(axis=1, keepdims=True)) - 1).max()
+    if not difference < 1e-3:
+        raise SystemExit(f"The results differ by {difference:.1e} of their size.")
+
+
+def against_pot(settings):
+    rows, ratios = [], {}
+    for n_labels, dtype, sweeps, n_rows, n_pot in DENSE[:-1] if settings.quick else DENSE:
+        n_rows, n_pot = (
+            scaled(n_rows, settings),
+            n_pot if settings.device == "cpu" else 1 + n_pot // 10,
+        )
+        cost = from_embeddings(points(n_labels), n_neighbors=None).to_numpy().astype(dtype)
+        proba = distributions((n_rows, MEMBERS, n_labels), settings, dtype)
+        combiner = WassersteinCombiner(cost=cost, reg=REG, max_iter=sweeps).fit(proba[:2])
+        pot = partial(with_pot, proba[:n_pot], placed(cost, settings), sweeps)
+        check(combiner.transform(proba[:n_pot]), pot())
+        columns = distributions((n_labels, n_rows * MEMBERS), settings, dtype)
+        actions = {
+            "skens": partial(combiner.transform, proba),
+            "POT": pot,
+            "products": bare_products(placed(np.exp(-cost), settings), columns, sweeps),
+        }
+        turns = 1 if settings.quick else 3 if n_labels == WORDS else 7
+        seconds = in_turns(actions, turns, settings.device)
+        ours, theirs = seconds["skens"] / n_rows, seconds["POT"] / n_pot
+        share = seconds["products"] / seconds["skens"]
+        rows.append(
+            [
+                *(f"{n_labels:,}", np.dtype(dtype).name, str(sweeps), f"{n_rows:,}"),
+                *(f"{1e6 * ours:,.2f}", f"{1e6 * theirs:,.0f}", f"{theirs / ours:,.1f}"),
+                f"{share:.0%}" if n_labels >= 1000 else "",
+            ]
+        )
+        if dtype is np.float32:
+            ratios[f"Barycenter, {n_labels:,} labels"] = theirs / ours
+    note = (
+        f"`WassersteinCombiner.transform` against `ot.bregman.barycenter` row by row: {MEMBERS} "
+        "members, a dense cost, equal sweeps, medians of several turns. On a GPU both are given "
+        "tensors that are there already. The last column is the share of skens's time that the "
+        "bare matrix products take."
+    )
+    columns = ["Labels", "Type", "Sweeps", "Rows", "skens, µs a row", "POT, µs a row", "Ratio"]
+    return Table("A dense cost", note, [*columns, "Of the limit"], rows, ratios)
+
+
+def neighbours(settings):
+    n_labels, n_rows = 3000 if settings.quick else WORDS, scaled(100, settings)
+    cost = from_embeddings(points(n_labels), n_neighbors=64)
+    proba = distributions((n_rows, MEMBERS, n_labels), settings)
+    dense = cost.to_numpy().astype(np.float32)
+    combiners = {
+        name: WassersteinCombiner(cost=own, reg=REG).fit(proba[:2])
+        for name, own in (("dense", dense), ("sparse", cost))
+    }
+    check(*(combiner.transform(proba[:2]) for combiner in combiners.values()))
+    rows, ratios = [], {}
+    for size in (n_rows, 1):
+        actions = {name: partial(own.transform, proba[:size]) for name, own in combiners.items()}
+        seconds = in_turns(actions, 3, settings.device)
+        ratios[size] = seconds["dense"] / seconds["sparse"]
+        cells = (f"{1e3 * each / size:.3g}" for each in seconds.values())
+        rows.append([f"{size:,}", *cells, f"{ratios[size]:.1f}"])
+    note = (
+        f"{n_labels:,} labels with 64 neighbours each, {MEMBERS} members, 5 sweeps, float32. The "
+        "peer is skens's own dense path on the same cost."
+    )
+    columns = ["Rows at a time", "Dense, ms a row", "Sparse, ms a row", "Ratio"]
+    return Table("A sparse cost", note, columns, rows, {})
+
+
+def extra_memory(action, settings):
+    """The most bytes that an action holds beyond its result."""
+    if settings.device != "cpu":
+        torch.cuda.reset_peak_memory_stats(settings.device)
+        before = torch.cuda.memory_allocated(settings.device)
+        result = action()
+        return torch.cuda.max_memory_allocated(settings.device) - before - result.nbytes
+    tracemalloc.start()
+    result = action()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak - result.nbytes
+
+
+def growth(settings):
+    many = 10_000 if settings.quick else 100_000
+    cases = [(n, members, 100, "default") for n, members in [(many, 5), (10 * many, 5), (many, 50)]]
+    cases += [(50, 5, n, kind) for kind in ("default", "label map") for n in (many // 10, many)]
+    rows = []
+    for n_rows, n_members, n_labels, kind in cases:
+        cost, sizes = None, [n_labels] * n_members
+        if kind == "label map":
+            mapping = from_mapping({g: range(10 * g, 10 * g + 10) for g in range(n_labels // 10)})
+            cost, sizes = [mapping] * (n_members - 1) + [None], [n_labels // 10] * (n_members - 1)
+            sizes.append(n_labels)
+        blocks = [as_array(distributions((min(n_rows, 1000), size), settings)) for size in sizes]
+        X = np.hstack([np.roll(block, at, axis=0) for at, block in enumerate(blocks)])
+        X = placed(np.tile(X, (n_rows // len(X), 1)), settings)
+        action = partial(WassersteinCombiner(cost=cost).fit_transform, X)
+        memory = extra_memory(action, settings)
+        seconds = in_turns({"": action}, 1 if n_rows * n_members > 10**6 else 3, settings.device)[
+            ""
+        ]
+        sizes = (f"{count:,}" for count in (n_rows, n_members, n_labels))
+        rows.append(
+            [kind, *sizes, f"{seconds:.3g}", f"{X.nbytes / 1e6:,.0f}", f"{memory / 1e6:,.0f}"]
+        )
+    memory = "NumPy's allocations" if settings.device == "cpu" else "the GPU's allocations"
+    note = (
+        "`WassersteinCombiner().fit_transform` in float32. With the label map, all members but one "
+        f"know a tenth as many labels. Memory is the peak of {memory} beyond input and output."
+    )
+    columns = ["Cost", "Rows", "Members", "Labels", "Seconds", "Input, MB", "Further MB"]
+    return Table("Growth", note, columns, rows, {})
+
+
+def measure(settings):
+    return [against_pot(settings), neighbours(settings), growth(settings)]
 
 
 if __name__ == "__main__":
-    describe_machine("POT", "numpy")
-    header("Labels", "Type", "skens, µs a row", "POT, µs a row", "Ratio", "Largest difference")
-    for n_labels in SIZES:
-        for dtype in (np.float32, np.float64):
-            compare(n_labels, dtype)
+    run_alone(measure, __doc__)

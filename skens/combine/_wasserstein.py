@@ -30,7 +30,7 @@ class WassersteinCombiner(BaseCombiner):
 
     The result is the distribution over the targets that is cheapest to reach, on average, from all
     members (Dognin et al., ICLR 2019). The members need not share their labels. On members that
-    do, it is seldom better than `GeometricCombiner`.
+    do, it ties with `GeometricCombiner`, unless one of them is unreliable.
 
     Parameters
     ----------
@@ -38,10 +38,11 @@ class WassersteinCombiner(BaseCombiner):
     reg : float or "auto", default="auto"
         The entropic regularisation, in the cost's units. Larger values blur the result. "auto" is
         g / (ln M + 12) for M targets, where g is the median over the costs' rows of the gap
-        between the smallest value and the next. With a `kernel` it matters only beside `reg_m`,
-        and "auto" is 0.3.
+        between the smallest value and the next. With a `kernel` it matters only in an unbalanced
+        problem, and "auto" is 0.3.
     reg_m : float, optional
-        The penalty on creating or destroying mass. None solves the balanced problem.
+        The penalty on creating or destroying mass. None solves the balanced problem, except for
+        independent scores, where it stands for 20 / 3 times `reg`.
     max_iter : int, default=5
         The most sweeps that a row gets. Five are not the converged barycenter: they lie between it
         and the geometric mean.
@@ -56,6 +57,8 @@ class WassersteinCombiner(BaseCombiner):
     {attributes}
     reg_ : float or None
         The regularisation in use; None for a balanced problem with a `kernel`.
+    reg_m_ : float or None
+        The penalty in use; None for a balanced problem.
     n_iter_ : int
         The most sweeps that a row gets.
 

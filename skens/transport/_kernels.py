@@ -17,6 +17,7 @@ from skens.transport._arrays import (
     LOG_ZERO_KERNEL,
     LOG_ZERO_MASS,
     Array,
+    amin,
     as_float,
     as_type,
     backend_of,
@@ -36,6 +37,8 @@ class Kernel(ABC):
     The solver uses only the four products below, so a subclass may hold K in any form. Each takes
     a 2-D array or tensor with one problem per column, and answers with a new one of the same type.
     """
+
+    _least_columns = 1024  # a product with fewer does not reach its full speed
 
     @property
     @abstractmethod
@@ -192,7 +195,7 @@ class DenseKernel(CachingKernel):
         nx = backend_of(values)
         allowed = values < math.inf
         log = nx.where(allowed, values, 0.0) / -as_type(self._reg, like)
-        return nx.where(allowed, log, LOG_ZERO_KERNEL + float(to_numpy(log).min()))
+        return nx.where(allowed, log, LOG_ZERO_KERNEL + amin(log.reshape(-1), 0))
 
     def _plain(self, like: Array) -> Array:
         return self._cached("plain", like, lambda: self._make_plain(like))

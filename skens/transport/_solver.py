@@ -27,7 +27,6 @@ from skens.transport._threads import run_in_threads
 
 _CACHE_BYTES = 2**19  # of one array in a chunk, so that a sweep stays in the CPU's cache
 _DEVICE_BYTES = 2**26  # the same on a GPU, which wants few, large launches
-_LEAST_COLUMNS = 1024  # a matrix product with fewer does not reach its full speed
 _FEW_LABELS = 512  # with more, the products are most of the work, and BLAS threads them well
 _CHECK_EVERY = 5  # sweeps between tests for convergence
 
@@ -81,8 +80,9 @@ class Solver:
             ]
             with np.errstate(all="ignore"):  # rows that overflow are noticed and redone
                 for done in self._solve_chunk(blocks, differentiable):
-                    result[start + done.where] = as_type(done.values.T, like)
-                    converged[start + done.where] = done.converged
+                    whole = len(done.where) == blocks[0].mass.shape[-1]
+                    where = rows if whole else start + done.where
+                    result[where], converged[where] = as_type(done.values.T, like), done.converged
 
         starts = range(0, len(like), step)
         if isinstance(like, np.ndarray) and result.shape[1] <= _FEW_LABELS:
@@ -116,7 +116,8 @@ class Solver:
         on_device = isinstance(like, torch.Tensor) and like.device.type != "cpu"
         row_bytes = sum(max(kernel.shape) for kernel in self.kernels) * like.dtype.itemsize
         fitting = (_DEVICE_BYTES if on_device else _CACHE_BYTES) // row_bytes
-        return max(1, fitting, min(_LEAST_COLUMNS // fewest_sharing, _DEVICE_BYTES // row_bytes))
+        columns = max(kernel._least_columns for kernel in self.kernels)
+        return max(1, fitting, min(columns // fewest_sharing, _DEVICE_BYTES // row_bytes))
 
     def _solve_chunk(self, blocks: list[Block], differentiable: bool) -> list[_Rows]:
         """Try the input's precision, then float64, then logarithms, on the rows still left."""

@@ -78,6 +78,8 @@ class Block:
 
 def take_rows(values: Array, rows: np.ndarray) -> Array:
     """``values[..., rows]``, with the rows still contiguous, which NumPy's indexing undoes."""
+    if len(rows) == values.shape[-1]:  # rows are always in order
+        return values
     return values.take(rows, axis=-1) if isinstance(values, np.ndarray) else values[..., rows]
 
 

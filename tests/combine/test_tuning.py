@@ -42,15 +42,10 @@ def test_tuning_mends_overconfidence_zeros_and_a_useless_member(Combiner, y):
 
 @pytest.mark.parametrize("Combiner", TUNABLE)
 def test_few_labels_change_little(Combiner, y):
-    X = np.hstack([member(y, 4, 1.5, seed) for seed in (1, 2)])
-    untuned = Combiner().fit_transform(X)
-    moved = [
-        np.abs(
-            Combiner(tune=True, classes=range(4)).fit(X[:n], y[:n]).transform(X) - untuned
-        ).mean()
-        for n in (1, 400)
-    ]
-    assert moved[0] < 0.5 * moved[1]
+    X = np.hstack([member(y, 4, 1.5, 1), member(y, 4, 1.5, 2), member(y[::-1], 4, 1.5, 3)])
+    few, many = (Combiner(tune=True, classes=range(4)).fit(X[:n], y[:n]) for n in (2, 400))
+    assert few.weights_.min() > 0.15 > many.weights_[2] / many.calibration_.temperatures[2]
+    assert log_loss(y, few.transform(X)) < 1.15 * log_loss(y, Combiner().fit_transform(X))
 
 
 def test_tuning_learns_a_systematic_confusion(y):

@@ -48,6 +48,12 @@ def test_the_four_products(kernel, library, moved):
         assert_allclose(np.asarray(log(library(far))), expected)
 
 
+def test_products_stay_on_the_device_without_reading_a_value(kernel):
+    moved = kernel.to("meta")
+    for product, size in ((moved.apply, 4), (moved.apply_transposed, 3)):
+        assert product(torch.empty(size, 5, device="meta")).is_meta
+
+
 def test_use_leaves_no_trace_in_a_pickle(kernel):
     before = pickle.dumps(kernel)
     kernel.apply(torch.ones(4, 1))
