@@ -1,4 +1,4 @@
-"""The gallery runs, and shows what its text says. `next_words` downloads models, so it is left out."""
+"""The gallery runs, and shows what its text says. `next_words` downloads, so it is left out."""
 
 import runpy
 from pathlib import Path

@@ -88,12 +88,26 @@ def needs_grad(values: Any) -> bool:
 
 def amax(values: Array, axis: int) -> Array:
     """The maximum along an axis, outside the graph. POT's also finds indices, which is slow."""
-    return values.detach().amax(axis) if isinstance(values, torch.Tensor) else values.max(axis)
+    return (
+        values.detach().amax(axis)
+        if isinstance(values, torch.Tensor)
+        else _reduce(np.maximum, values, axis)
+    )
 
 
 def amin(values: Array, axis: int) -> Array:
     """The minimum along an axis, outside the graph."""
-    return values.detach().amin(axis) if isinstance(values, torch.Tensor) else values.min(axis)
+    return (
+        values.detach().amin(axis)
+        if isinstance(values, torch.Tensor)
+        else _reduce(np.minimum, values, axis)
+    )
+
+
+def _reduce(function: np.ufunc, values: np.ndarray, axis: int) -> np.ndarray:
+    if axis == 0 and len(values) > 256 and 1 < values[0].size < 16:  # NumPy crawls over short rows
+        return function.reduce(np.moveaxis(values, 0, -1).copy(), -1)
+    return function.reduce(values, axis)
 
 
 def safe_log(values: Array, log_zero: float) -> Array:

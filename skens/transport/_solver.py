@@ -22,6 +22,7 @@ from skens.transport._arrays import (
     widen,
 )
 from skens.transport._kernels import Kernel
+from skens.transport._small import solve_small
 from skens.transport._sweeps import Block, LogSweeps, PlainSweeps, Sweeps
 from skens.transport._threads import run_in_threads
 
@@ -55,6 +56,10 @@ class Solver:
         `histograms` has one (rows, N) array per member, in a list or stacked, and `weights` has the
         shape (rows, members) or (1, members). All are of one type.
         """
+        if self.exponent is None and self.tol is None and self.normalize:
+            small = solve_small(self.kernels, histograms, weights, self.max_iter)
+            if small is not None:
+                return small, np.ones(len(small), dtype=bool)
         like = histograms[0]
         nx = backend_of(like)
         held = [tensor for kernel in self.kernels for tensor in kernel._tensors()]

@@ -54,7 +54,7 @@ class SparseKernel(CachingKernel):
     array([1.1, 0.1, 0.1])
     """
 
-    _least_columns = 80  # more would no longer stay in the cache, from which rows are gathered
+    _least_columns = 160  # more would no longer stay in the cache, from which rows are gathered
 
     def __init__(self, matrix: Any, floor: Any = 0.0) -> None:
         self._matrix = as_sparse_similarities(matrix)

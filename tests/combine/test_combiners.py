@@ -66,6 +66,20 @@ def test_wasserstein_equals_pot(proba):
     assert_allclose(combiner.fit_transform(proba[:5]), expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("reg", ["auto", 0.02, 1e-3, 1.0])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_few_rows_get_what_they_get_among_many(reg, dtype):
+    rng = np.random.default_rng(0)
+    many = rng.dirichlet(np.full(6, 0.05), size=(400, 3)).astype(dtype)
+    many[0] = np.eye(6)[:3]
+    combiner = WassersteinCombiner(cost=rng.random((6, 5)), reg=reg, weights=[1, 2, 4]).fit(many)
+    expected = combiner.transform(many)
+    for rows in (slice(1), slice(1, 9)):
+        found = combiner.transform(many[rows])
+        assert found.dtype == dtype
+        assert_allclose(found, expected[rows], atol=1e3 * np.finfo(dtype).eps)
+
+
 def test_unbalanced_with_a_kernel(proba):
     kernel = np.exp(-COST[:, :3])
     expected = barycenter(proba, kernel=kernel, reg=0.3, reg_m=2, max_iter=5, tol=None)

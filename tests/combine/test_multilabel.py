@@ -129,7 +129,7 @@ def test_bad_input(Combiner, X, options, change, message):
 
 
 def test_a_threshold_for_exclusive_labels_is_refused(table):
-    with pytest.raises(ValueError, match="threshold=0.3 is for multi-label"):
+    with pytest.raises(ValueError, match=r"threshold=0\.3 is for multi-label"):
         ArithmeticCombiner(threshold=0.3).fit(table)
 
 
