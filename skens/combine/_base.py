@@ -10,8 +10,9 @@ import torch
 from sklearn.base import ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from skens._checks import check_positive, is_number
+from skens._checks import check_positive, is_number, preview
 from skens._features import check_features, check_input_features
+from skens.combine import _labels
 from skens.combine._fitting import Fitting
 from skens.combine._plans import plan_frame
 from skens.combine._table import Chunk, as_blocks, as_table
@@ -55,7 +56,8 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, Fitting):
         Parameters
         ----------
         members : list of arrays or tensors of shape (N,) or (n_samples, N)
-            Each member's probabilities, with members and labels in the order that `fit` saw.
+            Each member's probabilities, with members and labels in the order that `fit` saw. A
+            Series or DataFrame is aligned by its labels.
 
         Returns
         -------
@@ -63,8 +65,18 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, Fitting):
         """
         check_is_fitted(self)
         blocks, one_row = as_blocks(members, self.member_sizes_)
+        for index, given in enumerate(members):
+            if hasattr(given, "axes"):
+                blocks[index] = blocks[index][:, self._places(index, list(given.axes[-1]))]
         result = self._collect([self._reader().read(blocks)], blocks[0])
         return result[0] if one_row else result
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy; for multi-label `y`, whose named columns are aligned, of whole rows."""
+        names, classes = list(getattr(y, "columns", ())), list(getattr(self, "classes_", ()))
+        if len(names) == len(classes) > 1 and not _labels.missing(classes, names):
+            y = np.asarray(y)[:, _labels.positions(classes, names)]
+        return super().score(X, y, sample_weight)
 
     def transport_plans(self, X: Any, row: int = 0, *, top: int | None = None) -> dict[Any, Any]:
         """Show why: where each member's mass goes, on one row.
@@ -103,6 +115,33 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, Fitting):
                 axes = labels, self.classes_, order
                 plans[name] = plan_frame(self.kernels_[index], *scalings, *axes, top)
         return plans
+
+    def _places(self, index: int, labels: list[Any]) -> np.ndarray:
+        """Where each label that `fit` saw for a member stands among its `labels` now."""
+        own, numbers = list(self.member_labels_[index]), list(range(len(labels)))
+        if len(own) == len(labels) and not _labels.missing(own, labels):
+            return _labels.positions(own, labels)
+        if len(own) == len(labels) and numbers in (own, labels):  # one side has no names
+            return np.array(numbers)
+        raise ValueError(
+            f"Member {index} has the labels {preview(labels)}, but the combiner was fitted on "
+            f"{preview(own)}. Give it the same members, in the same order."
+        )
+
+    def _columns_among(self, labels: dict[str, list[Any]]) -> np.ndarray:
+        """Which columns of a table of these members make the table that `fit` saw."""
+        names = list(labels)
+        if len(names) != len(self.member_names_):
+            raise ValueError(
+                f"The combiner was fitted on {len(self.member_names_)} members, but there are "
+                f"{len(names)}. Give it the same members."
+            )
+        starts = dict(zip(names, np.cumsum([0, *map(len, labels.values())]), strict=False))
+        order = self.member_names_ if set(self.member_names_) == set(names) else names
+        columns = np.empty(self.n_features_in_, dtype=np.intp)
+        for index, name in enumerate(order):
+            columns[self._columns[index]] = starts[name] + self._places(index, labels[name])
+        return columns
 
     def _checked(self, X: Any) -> Array:
         """The values of `X`, once its shape and names are known to be those that `fit` saw."""

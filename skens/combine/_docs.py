@@ -19,7 +19,8 @@ multilabel : bool, default=False
     it. The result is then not normalised either, unless `y` has one label per row or the kernel
     comes from `skens.costs.from_attributes`.
 threshold : float, array-like of shape (n_classes,) or dict by label, default=0.5
-    The multi-label score above which `predict` gives a label.
+    The multi-label score above which `predict` gives a label. A list follows `classes` if that is
+    given, and else `classes_`.
 member_sizes : list of int or int, optional
     The number of columns of each member. By default read from the axes of a 3-D `X`, its column
     names or a list of costs; failing those, the members are of equal size.
@@ -46,7 +47,7 @@ kernels_ : list of skens.transport.Kernel
 calibration_ : Bunch or None
     What `tune` fitted. For each member: `floors`, `temperatures` and, on independent scores,
     `offsets`. For the result: a `temperature`, a `bias` for each target, and `confusions` with
-    their `means`, which may be None.
+    their `means`, which may be None. Their targets follow `classes` if that is given.
 costs_ : list of skens.costs.Similarity
     With `learn_cost`: the share of each member's labels that each target takes.
 n_features_in_ : int

@@ -124,7 +124,8 @@ class Fitting(Pooling, BaseEstimator):
         if len(self.classes_) != len(classes):
             raise ValueError(
                 f"The combiner has classes={preview(self.classes_)}, but the ensemble has "
-                f"{preview(classes)}. Leave the combiner's classes out."
+                f"{preview(classes)}. Leave the combiner's classes out; or, to predict labels that "
+                "y lacks, put it after the ensemble in a pipeline."
             )
         self.n_features_in_ = sum(sizes)
         self._learn(links, table, truth, held_out=True)
@@ -218,7 +219,7 @@ class Fitting(Pooling, BaseEstimator):
             self._exclusive = has_classes or not self.multilabel
         else:
             self._exclusive = not indicator
-        targets = find_targets(name, matrices, members, classes, truth)
+        targets = find_targets(name, matrices, members, classes, truth, exclusive=self._exclusive)
         self._set_targets(targets, keep_order=indicator)
         ordered = indicator or self.classes is not None
         goal = _alignment.Targets(list(targets), ordered, self.learn_cost)

@@ -22,6 +22,10 @@ def checked_weights(weights: Any, members: Sequence[Member]) -> np.ndarray:
         return np.full(n_members, 1 / n_members)
     if hasattr(weights, "items") and list(dict(weights)) != list(range(n_members)):
         weights = per_member("weights", dict(weights), members)  # a dict or Series, by name
+        if unweighted := [m.name for m, own in zip(members, weights, strict=True) if own is None]:
+            raise ValueError(
+                f"weights lacks the members {preview(unweighted)}. Give each a weight."
+            )
     elif isinstance(weights, dict):
         weights = list(weights.values())
     values = _numbers(weights)
@@ -46,10 +50,10 @@ def checked_threshold(threshold: Any, targets: np.ndarray, *, exclusive: bool) -
         by_key = dict(zip(_labels.keys(by_label), by_label.values(), strict=True))
         threshold = [by_key.get(key, 0.5) for key in _labels.keys(targets)]
     values = _numbers(threshold)
-    if values.shape not in ((), targets.shape) or not ((values >= 0) & (values < np.inf)).all():
+    if values.shape not in ((), targets.shape) or not ((values >= 0) & (values < 1)).all():
         raise ValueError(
-            f"threshold={given!r:.60} is not valid. Give a score such as 0.5, a list with one for "
-            f"each of the {len(targets)} labels, or a dict by label."
+            f"threshold={given!r:.60} is not valid. Give a score from 0 to below 1, a list with "
+            f"one for each of the {len(targets)} labels, or a dict by label."
         )
     if exclusive and (values != 0.5).any():
         raise ValueError(

@@ -11,11 +11,18 @@ from skens._checks import preview
 from skens.combine import _labels
 from skens.combine._alignment import axes_of, shape_of
 from skens.combine._layout import Member
+from skens.combine._links import MissingCostError
 from skens.combine._truth import Truth
 
 
 def find_targets(
-    name: str, matrices: list[Any], members: Sequence[Member], classes: Any, truth: Truth | None
+    name: str,
+    matrices: list[Any],
+    members: Sequence[Member],
+    classes: Any,
+    truth: Truth | None,
+    *,
+    exclusive: bool,
 ) -> np.ndarray:
     """The target labels, in the order of unlabelled columns."""
     if classes is not None and (np.ndim(classes) != 1 or not len(classes)):
@@ -30,16 +37,43 @@ def find_targets(
         targets, source = np.sort(np.array(columns)), f"the columns of {name}"
     else:
         targets, source = _implied_targets(name, matrices, members, seen), "the members' labels"
+        if seen is None:
+            _check_related(
+                [m for m, own in zip(members, matrices, strict=True) if own is None], exclusive
+            )
     _labels.check_distinct(list(targets), source)
     if seen is None:
         return targets
     if unknown := _labels.missing(list(seen), list(targets)):
+        fix = f"Add them there, or drop those rows.{_labels.near_misses(unknown, list(targets))}"
+        if len(unknown) == len(seen) and _are_codes(seen, len(targets)):
+            fix = (
+                "Give y the labels themselves. cross_val_predict turns them into numbers; there, "
+                "number the sorted targets from 0 in X and in the cost too."
+            )
         raise ValueError(
             f"y holds the labels {preview(unknown)}, which are not among {source}, "
-            f"{preview(targets)}. Add them there, or drop those rows."
-            f"{_labels.near_misses(unknown, list(targets))}"
+            f"{preview(targets)}. {fix}"
         )
     return _typed_like(targets, seen, reorder=classes is None)
+
+
+def _are_codes(seen: np.ndarray, count: int) -> bool:
+    return seen.dtype.kind in "iu" and seen[0] >= 0 and seen[-1] < count
+
+
+def _check_related(members: Sequence[Member], exclusive: bool) -> None:
+    """Refuse to pool the labels of members without a cost, where one was surely forgotten."""
+    distinct = list({tuple(m.labels): m for m in members if m.labels is not None}.items())
+    for own, member in distinct if len(distinct) > 1 else ():
+        others = [label for labels, _ in distinct if labels != own for label in labels]
+        alone = _labels.missing(own, others)
+        hint = _labels.near_misses(alone, _labels.missing(others, own))
+        if hint or (exclusive and len(alone) == len(own)):
+            raise MissingCostError(
+                f"Only member {member.name!r} has the labels {preview(alone)}.{hint} Give it a "
+                "cost to the others' labels, or list all targets in classes=."
+            )
 
 
 def _indicated_targets(
@@ -94,10 +128,10 @@ def _implied_targets(
     if named and (seen is None or not any(_labels.missing(seen, labels) for labels in named)):
         union = {_labels.key(label): label for labels in named for label in labels}
         return np.sort(np.array(_labels.from_text(list(union.values()))))
-    if seen is not None:
-        return seen
     given = next((matrix for matrix in matrices if matrix is not None), None)
     n_targets = len(members[0].columns) if given is None else shape_of(name, given)[1]
+    if seen is not None:  # numbers such as token ids say which of a matrix's columns they are
+        return np.arange(n_targets) if given is not None and _are_codes(seen, n_targets) else seen
     shared = members[0].labels
     if shared and len(shared) == n_targets and all(member.labels == shared for member in members):
         return np.sort(np.array(_labels.from_text(shared)))

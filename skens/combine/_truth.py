@@ -57,6 +57,8 @@ def read_truth(y: Any, sample_weight: Any, table: Table, estimator: Any) -> Trut
             raise ValueError("sample_weight is given, but y is not. Give both, or neither.")
         return None
     names = list(y.columns) if hasattr(y, "columns") else None
+    if _holds_lists(y):
+        raise ValueError("y holds a list of labels for each row. Encode it by MultiLabelBinarizer.")
     y = to_numpy(y) if isinstance(y, torch.Tensor) else y.toarray() if sparse.issparse(y) else y
     y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=estimator)
     if y.ndim == 2 and y.shape[1] > 1:
@@ -76,6 +78,14 @@ def read_truth(y: Any, sample_weight: Any, table: Table, estimator: Any) -> Trut
         )
     unnamed = y.ndim == 1 or names == list(range(y.shape[1]))
     return Truth(y, _checked_weights(sample_weight, len(y)), None if unnamed else names)
+
+
+def _holds_lists(y: Any) -> bool:
+    """Whether the rows of `y` are collections of labels, and no indicators."""
+    if not (isinstance(y, list | tuple) or getattr(y, "dtype", None) == object) or not len(y):  # noqa: E721
+        return False
+    lengths = {len(row) if isinstance(row, list | tuple | set) else None for row in y}
+    return None not in lengths and len(lengths) > 1
 
 
 def _checked_weights(sample_weight: Any, n_rows: int) -> np.ndarray:

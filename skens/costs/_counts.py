@@ -88,6 +88,8 @@ def from_confusion(
         counts, targets = labelled_rows("y_true", y_true, targets, "targets")
         own = y_true.columns if is_frame(y_true) else None
         counts, labels = counts.T, pick_labels(own, labels, "labels", counts.shape[1])
+        if is_frame(y_true) and targets is None:
+            targets = None if labels is None else np.arange(counts.shape[1])
         if counts.min() < 0:
             raise ValueError(f"y_true holds {counts.min():.4g}. Give a matrix of counts.")
     else:

@@ -275,12 +275,14 @@ class AttributeTable(Similarity):
     def __init__(
         self, values: Any, labels: Any = None, targets: Any = None, *, likelihood: bool = False
     ) -> None:
-        super().__init__(values.toarray() if sparse.issparse(values) else values, labels, targets)
-        if self._values.max() > 1:
+        values = values.toarray() if sparse.issparse(values) else values
+        given = to_numpy(as_matrix("table", values))
+        if len(odd := given[(given < 0) | (given > 1)]):
             raise ValueError(
-                f"The table of attributes holds {self._values.max():.4g}. Give values from 0, for "
-                "an attribute that a class lacks, to 1; divide percentages by 100."
+                f"The table of attributes holds {odd[0]:.4g}. Give values from 0, for an attribute "
+                "that a class lacks, to 1; divide percentages by 100."
             )
+        super().__init__(values, labels, targets)
         self.likelihood = likelihood
 
     def to_kernel(self) -> Kernel:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
+from scipy import sparse
 
 from skens._checks import is_number, preview, suggestion
-from skens.transport._arrays import to_numpy
+from skens.transport._arrays import as_float, to_numpy
 
 
 def is_frame(value: Any) -> bool:
@@ -22,6 +24,17 @@ def is_group(value: Any) -> bool:
     return np.iterable(value) and not isinstance(value, str | bytes)
 
 
+def is_missing(value: Any) -> bool:
+    """Whether `value` is None, or a NaN of NumPy or pandas."""
+    return value is None or not isinstance(same := value == value, bool | np.bool_) or not same
+
+
+def several(value: Any) -> list[Any]:
+    """One label or many as a list, without missing values."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [each for each in (value if is_group(value) else [value]) if not is_missing(each)]
+
+
 def as_labels(name: str, labels: Any, count: int | None = None) -> np.ndarray:
     """Distinct labels, as an array that keeps their types."""
     if not is_group(labels):
@@ -30,6 +43,8 @@ def as_labels(name: str, labels: Any, count: int | None = None) -> np.ndarray:
     given = [label.item() if isinstance(label, np.generic) else label for label in given]
     if count is not None and len(given) != count:
         raise ValueError(f"{name} has {len(given)} labels, but {count} are needed. Give one each.")
+    if any(map(is_missing, given)):
+        raise ValueError(f"{name} holds a missing value. Give each a label.")
     if len(set(given)) < len(given):
         twice = [label for label, times in Counter(given).items() if times > 1]
         raise ValueError(f"The labels {preview(twice)} stand twice in {name}. Give each once.")
@@ -58,12 +73,12 @@ def locate(wanted: Iterable[Any], labels: Iterable[Any], name: str, where: str) 
 def labelled_rows(name: str, table: Any, labels: Any, labels_name: str) -> tuple[np.ndarray, Any]:
     """A finite matrix and its rows' labels, if any, from an array, DataFrame or dict of rows."""
     own = None
-    if isinstance(table, Mapping):
-        own, table = list(table), [to_numpy(row) for row in table.values()]
-    elif is_frame(table):
+    if is_frame(table):
         own, table = table.index, table.to_numpy()
+    elif hasattr(table, "items") and not sparse.issparse(table):
+        own, table = list(dict(table)), [_as_array(row) for _, row in table.items()]
     try:
-        values = to_numpy(table.float() if _is_half_tensor(table) else table)
+        values = _as_array(table)
         values = values.astype(np.float32 if values.dtype == np.float32 else np.float64, copy=False)
     except (TypeError, ValueError) as error:
         raise ValueError(
@@ -90,5 +105,7 @@ def pick_labels(own: Any, given: Any, name: str, count: int) -> Any:
     return None if labels is None else as_labels(name, labels, count)
 
 
-def _is_half_tensor(value: Any) -> bool:
-    return hasattr(value, "is_floating_point") and value.element_size() < 4
+def _as_array(values: Any) -> np.ndarray:
+    if sparse.issparse(values):
+        return values.toarray()
+    return to_numpy(as_float(values) if torch.is_tensor(values) else values)

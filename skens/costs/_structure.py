@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,15 @@ from scipy import sparse
 
 from skens._checks import check_positive, preview
 from skens.costs._matrices import Cost
-from skens.costs._names import as_labels, in_natural_order, is_group, locate
+from skens.costs._names import (
+    as_labels,
+    in_natural_order,
+    is_frame,
+    is_group,
+    is_missing,
+    locate,
+    several,
+)
 
 _MOST_ENTRIES = 2**27
 
@@ -37,12 +45,17 @@ def from_mapping(mapping: Any, targets: Any = None) -> Cost:
     animal   0.0  0.0  1.0
     vehicle  1.0  1.0  0.0
     """
+    if is_frame(mapping):
+        raise TypeError(
+            "mapping is a DataFrame, which doesn't say which column holds the targets. Give a "
+            "Series, as in frame.set_index('label')['target']."
+        )
     if not hasattr(mapping, "items") or not len(mapping):
         raise TypeError(
             f"mapping={mapping!r:.60} is not valid. Give a dict from each of a member's labels to "
             "the targets that it covers, such as {'animal': ['cat', 'dog']}."
         )
-    pairs = [(label, target) for label, own in mapping.items() for target in _several(own)]
+    pairs = [(label, target) for label, own in mapping.items() for target in several(own)]
     labels = in_natural_order(label for label, _ in mapping.items())
     covered = [target for _, target in pairs]
     targets = as_labels("targets", in_natural_order(covered) if targets is None else targets)
@@ -83,8 +96,10 @@ def from_hierarchy(tree: Any, targets: Any = None, *, max_height: int | None = N
     children: dict[Any, list[Any]] = {}
     for parent, child in _branches(tree):
         children.setdefault(child, [])
-        if parent is not None:
+        if not is_missing(parent):
             children.setdefault(parent, []).append(child)
+    # A class may be alone in a group of its own name.
+    children = {node: [] if set(own) == {node} else own for node, own in children.items()}
     heights = _heights(children)
     nodes = sorted(children, key=lambda node: (isinstance(node, str), node))
     leaves = [node for node in nodes if not children[node]]
@@ -154,36 +169,39 @@ def from_graph(graph: Any, labels: Any = None, *, max_distance: int = 1) -> Cost
     return _cost(list(_reach(steps + steps.T, max_distance)), labels, None, fill=math.inf)
 
 
-def _several(value: Any) -> Iterable[Any]:
-    return value if is_group(value) else [value]
-
-
 def _groups(graph: Any) -> list[Sequence[Any]]:
     if hasattr(graph, "nodes") and hasattr(graph, "edges"):
         return [*([node] for node in graph.nodes), *graph.edges()]
     if isinstance(graph, Mapping):
-        return [(node, other) for node, own in graph.items() for other in [node, *_several(own)]]
+        return [(node, other) for node, own in graph.items() for other in [node, *several(own)]]
     groups = list(graph) if is_group(graph) and not hasattr(graph, "shape") else []
     if not groups or not all(map(is_group, groups)):
         raise TypeError(
             f"graph={graph!r:.60} is not valid. Give a dict from each label to its neighbours, a "
             "list of groups such as [('car', 'auto')], or a SciPy sparse adjacency matrix."
         )
-    return [list(group) for group in groups]
+    groups = [several(group) for group in groups]
+    if any(isinstance(node, float) for group in groups for node in group) or (
+        len(groups) > 2 and all(len(g) == len(groups) and set(g) <= {0, 1} for g in groups)
+    ):
+        raise ValueError(
+            f"graph={graph!r:.60} looks like a matrix, or like links with weights. Give groups of "
+            "labels or a SciPy sparse matrix; for weighted links, use Cost(sparse_matrix)."
+        )
+    return groups
 
 
 def _branches(tree: Any) -> Iterator[tuple[Any, Any]]:
     """Pairs of parent and child. A root has the parent None."""
     if hasattr(tree, "columns"):
-        tree = [[node for node in row if node is not None and node == node] for row in tree.values]
+        tree = [several(row) for row in tree.to_numpy(dtype=object)]
     if hasattr(tree, "items") and not any(is_group(value) for _, value in tree.items()):
         yield from ((parent, child) for child, parent in tree.items())
     elif hasattr(tree, "items"):
         yield from _nested(None, dict(tree))
     elif is_group(tree) and all(map(is_group, paths := list(tree))):
         for path in paths:
-            # A class may be alone in a group of its own name.
-            yield from itertools.pairwise([None, *(node for node, _ in itertools.groupby(path))])
+            yield from itertools.pairwise([None, *path])
 
 
 def _nested(parent: Any, below: Any) -> Iterator[tuple[Any, Any]]:
@@ -192,9 +210,9 @@ def _nested(parent: Any, below: Any) -> Iterator[tuple[Any, Any]]:
             yield parent, node
             yield from _nested(node, own)
     elif is_group(below):
-        for each in below:
+        for each in below.tolist() if hasattr(below, "tolist") else below:
             yield from _nested(parent, each)
-    elif below is not None and below != parent:
+    elif not is_missing(below):
         yield parent, below
 
 
@@ -210,7 +228,8 @@ def _heights(children: dict[Any, list[Any]]) -> dict[Any, int]:
             heights[node] = max((heights[child] + 1 for child in children[node]), default=0)
     except graphlib.CycleError as error:
         raise ValueError(
-            f"tree has the cycle {preview(error.args[1])}. Give each node a name of its own."
+            f"tree has the cycle {preview(error.args[1])}. Give each node a name of its own. If "
+            "each level numbers its labels from 0, use from_mapping."
         ) from None
     return heights
 

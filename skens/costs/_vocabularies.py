@@ -34,7 +34,8 @@ def from_vocabularies(
     source, target : tokenizer, dict or list
         A Hugging Face tokenizer, or anything else with ``get_vocab()``; or a dict from token to
         id; or the tokens in the order of their ids, as text or bytes. The spellings of byte-level
-        BPE ("Ġcar"), SentencePiece ("▁car") and WordPiece ("##car") are understood.
+        BPE ("Ġcar"), SentencePiece ("▁car") and WordPiece ("##car") are understood. Against a
+        vocabulary without capitals, case is ignored.
     shape : (int, int), optional
         The numbers of the two models' outputs, if they are padded beyond their vocabularies.
 
@@ -88,13 +89,16 @@ def _longest_prefixes(tokens: dict[int, bytes], others: dict[int, bytes]) -> lis
     """Pairs of a token's id and that of the longest of `others` that it starts with."""
     # Of two ids with one text, the first is SentencePiece's fallback byte, which is seldom used.
     index = {text: at for at, text in sorted(others.items())}
+    cased = any(text != text.lower() for text in index)
     pairs = []
     for at, text in tokens.items():
-        end = len(text)
-        while end and text[:end] not in index:
-            end -= 1
-        if end:
-            pairs.append((at, index[text[:end]]))
+        text = text if cased else text.lower()
+        # WordPiece has no space before a mark, and none to start a text with.
+        for spelling in (text, text.lstrip() if text[:1].isspace() else b" " + text):
+            ends = (end for end in range(len(spelling), 0, -1) if spelling[:end] in index)
+            if end := next(ends, 0):
+                pairs.append((at, index[spelling[:end]]))
+                break
     return pairs
 
 
@@ -147,5 +151,9 @@ def _decoder(tokens: list[str]) -> Any:
             else token.replace("▁", " ").encode()
         )
     if mark == "##":
-        return lambda token: (token[2:] if token.startswith("##") else f" {token}").encode()
+        return lambda token: (
+            token[2:]
+            if token[:2] == "##" and token[2:3].isalnum()
+            else " " * token[:1].isalnum() + token
+        ).encode()
     return str.encode

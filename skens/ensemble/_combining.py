@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone, is_classifier
+from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNet
 
+from skens._checks import preview
 from skens.combine import ArithmeticCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
@@ -36,6 +38,16 @@ class Combining(Standalone):
             kind = "a combiner or a classifier" if classify else "a regressor"
             raise TypeError(f"{name}={step!r:.80} is not valid. Give an instance of {kind}.")
         step = clone(step)
+        if isinstance(step, FrozenEstimator) and _is_ours(step.estimator):
+            labels = dict(zip(self._names, map(list, self._labels), strict=True))
+            self._step_columns = step.estimator._columns_among(labels)
+            self._threshold = step.estimator._threshold
+            if len(step.classes_) != len(self.classes_):
+                raise ValueError(
+                    f"The frozen {name} predicts {preview(step.classes_)}, but y holds "
+                    f"{preview(self.classes_)}. Give one that was fitted for those."
+                )
+            return step, False
         if not _is_ours(step):
             if why_foreign(step):
                 check_foreign(name, step, crew.data)
@@ -75,6 +87,8 @@ class Combining(Standalone):
     def _apply_last_step(self, step: Any, table: np.ndarray) -> np.ndarray:
         if self._unmet is not None:
             raise ValueError(self._unmet)
+        if isinstance(step, FrozenEstimator) and _is_ours(step.estimator):
+            step, table = step.estimator, table[:, self._step_columns]
         if _is_ours(step) and type(step).predict_proba is BaseCombiner.predict_proba:
             return step._probabilities(table)
         inputs = Inputs(table, type(step).__name__)

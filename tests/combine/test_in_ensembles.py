@@ -59,3 +59,14 @@ def test_multilabel_ensembles_take_a_combiner_and_its_threshold(blobs, tune):
     first = VotingClassifier(MEMBERS, cv=3).set_output(transform="pandas")
     pipe = make_pipeline(first, combiner).fit(X[:90], Y[:90])
     assert_allclose(pipe.predict_proba(X[90:]), ensemble.predict_proba(X[90:]))
+
+
+def test_a_frozen_combiner_is_aligned_by_name(noisy):
+    X, y = noisy
+    ensemble = VotingClassifier(MEMBERS).set_output(transform="pandas").fit(X[:60], y[:60])
+    table = ensemble.transform(X[60:]).iloc[:, ::-1]
+    combiner = GeometricCombiner(weights={"near": 1, "trees": 3}).fit(table)
+    ensemble.set_params(combiner=FrozenEstimator(combiner)).fit(X[:60], y[:60])
+    assert_allclose(ensemble.predict_proba(X[60:]), combiner.predict_proba(table))
+    with pytest.raises(ValueError, match="fitted on 2 members"):
+        ensemble.set_params(estimator=MEMBERS[:1]).fit(X, y)

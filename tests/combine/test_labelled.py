@@ -146,3 +146,26 @@ def test_combine_takes_one_row_or_several(Combiner, named, library):
         combiner.combine(members[::-1])
     with pytest.raises(ValueError, match="softmax"):
         combiner.combine([members[0], members[1] - 1])
+
+
+def test_combine_aligns_frames_and_series(named):
+    combiner = WassersteinCombiner(cost={"a": FRAME}).fit(named)
+    turned = [named[name].iloc[:, ::-1] for name in "ab"]
+    assert_allclose(combiner.combine(turned), combiner.transform(named))
+    assert_allclose(combiner.combine([own.iloc[2] for own in turned]), combiner.transform(named)[2])
+    with pytest.raises(ValueError, match="was fitted on"):
+        combiner.combine([turned[0].rename(columns=str.upper), turned[1]])
+
+
+def test_a_forgotten_cost_or_a_misspelt_label_is_refused(Combiner, named):
+    with pytest.raises(ValueError, match=r"Only member 'a'.*Give it a cost"):
+        Combiner().fit(named)
+    misspelt = pd.concat({"a": named["b"], "b": named["b"].rename(columns={"cat": "Cat"})}, axis=1)
+    with pytest.raises(ValueError, match="only in case"):
+        Combiner().fit(misspelt)
+    assert len(Combiner(classes=[*FRAME.index, *FRAME]).fit(named).classes_) == 6
+
+
+def test_token_ids_need_not_cover_the_kernel(proba):
+    combiner = ArithmeticCombiner(kernel=np.ones((4, 9))).fit(proba, np.arange(40) % 3 * 2)
+    assert_array_equal(combiner.classes_, range(9))

@@ -83,6 +83,12 @@ def test_outputs_line_up_with_the_columns_of_y(Combiner, X, Y):
         Combiner(cost=backwards).fit(named, Y)
 
 
+def test_score_aligns_the_columns_of_y(X, Y):
+    combiner = ArithmeticCombiner(multilabel=True, classes=NAMES).fit(X)
+    expected = ArithmeticCombiner().fit(X, Y).score(X, Y)
+    assert combiner.score(X, pd.DataFrame(Y, columns=NAMES)) == expected
+
+
 def test_a_label_that_a_member_lacks_is_no_vote_against_it(Combiner):
     a = pd.DataFrame([[0.9, 0.8], [0.9, 0.8]], columns=["hill", "sea"])
     b = pd.DataFrame([[0.8, 0.7], [np.nan, np.nan]], columns=["sea", "town"])

@@ -207,7 +207,7 @@ def test_weights_with_names_are_matched_by_name(proba, table):
         assert_allclose(ArithmeticCombiner(weights=weights).fit_transform(named(proba)), expected)
     with pytest.raises(ValueError, match="name no members"):
         ArithmeticCombiner(weights=pd.Series(by_name)).fit(table)
-    with pytest.raises(ValueError, match="not valid for 3 members"):
+    with pytest.raises(ValueError, match="lacks the members"):
         ArithmeticCombiner(weights={"m0": 1}).fit(named(proba))
 
 

@@ -29,6 +29,14 @@ def test_integer_labels_are_positions_in_whatever_order_they_come():
     assert_array_equal(cost.to_numpy(), [[0, 0, 1], [1, 1, 0]])
 
 
+def test_missing_values_and_tensors_are_no_labels():
+    cost = costs.from_mapping(pd.Series({"a": "cat", "b": "dog", "c": None}, dtype="string"))
+    assert_array_equal(cost.to_numpy(), [[0, 1], [1, 0], [1, 1]])
+    assert costs.from_mapping({0: torch.tensor([0, 1])}).targets.tolist() == [0, 1]
+    tree = costs.from_hierarchy(pd.Series({"cat": "pet", "pet": np.nan, "van": "van"}))
+    assert (tree.labels.tolist(), tree.targets.tolist()) == (["cat", "pet", "van"], ["cat", "van"])
+
+
 def test_a_large_mapping_is_sparse():
     cost = costs.from_mapping({g: range(10 * g, 10 * g + 10) for g in range(5000)})
     assert (cost.is_sparse, cost.shape) == (True, (5000, 50_000))
@@ -133,6 +141,8 @@ def test_confusion_from_rows_a_matrix_or_a_crosstab():
     )
     frame = costs.from_confusion(counts, smoothing=0).to_frame()
     assert frame.loc["y", "b"] == 0.5
+    square = pd.crosstab(pd.Series([0, 1, 1]), pd.Series(["x", "y", "y"]))
+    assert costs.from_confusion(square).targets.tolist() == [0, 1]
 
 
 def test_attributes_keep_their_names_and_scale_each_class():
@@ -173,6 +183,11 @@ def test_vocabularies_link_by_prefix_both_ways():
     assert matrix.min() > 0
 
 
+def test_wordpiece_has_no_capitals_and_no_space_before_marks():
+    found = costs.from_vocabularies(["ĠThe", ".", "Ġ.", "The"], ["the", ".", "##.", "##s"])
+    assert found.to_numpy().argmax(axis=1).tolist() == [0, 1, 1, 0]
+
+
 def test_a_cost_reaches_the_solver_as_a_kernel():
     cost = costs.from_graph([(at, at + 1) for at in range(199)], max_distance=3)
     rows = np.random.default_rng(0).dirichlet(np.ones(200), size=(2, 3))
@@ -189,6 +204,11 @@ def test_a_cost_reaches_the_solver_as_a_kernel():
         (lambda: costs.from_mapping([["a"]]), "Give a dict"),
         (lambda: costs.from_mapping({"a": "Cat"}, ["cat"]), "Did you mean 'cat'"),
         (lambda: costs.from_hierarchy({"a": ["b"], "b": ["a"]}), "cycle"),
+        (lambda: costs.from_hierarchy({0: [0, 1], 1: [2, 3]}), "use from_mapping"),
+        (lambda: costs.from_mapping(pd.DataFrame({"a": [1], "b": [2]})), "Give a Series"),
+        (lambda: costs.from_graph([("a", "b", 0.9)]), "weights"),
+        (lambda: costs.from_graph([[0, 1, 0], [1, 0, 1], [0, 1, 0]]), "like a matrix"),
+        (lambda: costs.from_embeddings(np.eye(2), ["a", None]), "missing value"),
         (lambda: costs.from_hierarchy("cat"), "tree is not valid"),
         (lambda: costs.from_hierarchy(TREE, ["cow"]), "not among the nodes"),
         (lambda: costs.from_hierarchy({0: {1: range(2, 20_000)}}), "max_height=1"),
