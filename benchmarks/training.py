@@ -2,9 +2,13 @@
 
 import gc
 import itertools
+import os
+import sys
+import warnings
 from functools import partial
 from typing import NamedTuple
 
+import joblib
 import numpy as np
 import sklearn.ensemble
 import torch
@@ -131,6 +135,17 @@ def with_a_loop(work, tuned=False):
     return predict_proba
 
 
+def in_two_workers(fit, work):
+    with joblib.parallel_config("loky", initializer=hush):
+        return fit(work, n_jobs=2)
+
+
+def hush():
+    """Drop what a worker prints: torchensemble's log can't be turned off."""
+    sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
+
 def bare_products(work):
     """What runs the products of all steps of a dense network, into outputs made beforehand."""
 
@@ -166,7 +181,9 @@ def peers_of(work, quick):
         return {name: peers[name] for name in ("skorch", "skorch, hand-tuned")}
     if work.device == "cpu":
         pooled = {name: fit for name, fit in peers.items() if name.startswith(USUAL_PEERS)}
-        peers |= {f"{name}, `n_jobs=2`": partial(fit, n_jobs=2) for name, fit in pooled.items()}
+        peers |= {
+            f"{name}, `n_jobs=2`": partial(in_two_workers, fit) for name, fit in pooled.items()
+        }
     return peers
 
 

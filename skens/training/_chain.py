@@ -1,7 +1,6 @@
 """Modules that are one chain of dense layers, which a stack can train without autograd.
 
-A small step is mostly overhead. A chain's takes a third of the operations, and neither the user's
-`forward` nor autograd runs in it.
+Much of a small step is overhead. In a chain's, neither the user's `forward` nor autograd runs.
 """
 
 from __future__ import annotations

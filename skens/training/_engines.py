@@ -122,7 +122,7 @@ class StackedEngine(Engine):
         ]
         stepwise = [c for c in callbacks if isinstance(c, LRScheduler) and c.step_every != "epoch"]
         self.per_batch = bool(stepwise)
-        self.losses_are_read = any(issubclass(c.policy_, ReduceLROnPlateau) for c in stepwise)
+        self.losses_are_read = any(map(_may_read_losses, stepwise))
         self._weights_are_read = any(map(_reads_weights, callbacks))
         self._by_hand = isinstance(self._stack, ChainStack) and _is_plain_cross_entropy(self.lead)
         weights = [slot.tensor for slot in self._stack.slots.values() if slot.tensor.requires_grad]
@@ -208,6 +208,11 @@ def _accuracy(net: NeuralNet, X: Any, y: Any) -> float:
     return float(
         np.mean(predicted == y) if predicted.shape == y.shape else accuracy_score(y, predicted)
     )
+
+
+def _may_read_losses(scheduler: LRScheduler) -> bool:
+    policy = scheduler.policy_
+    return not isinstance(policy, type) or issubclass(policy, ReduceLROnPlateau)
 
 
 def _reads_weights(callback: Any) -> bool:

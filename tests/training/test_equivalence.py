@@ -126,6 +126,9 @@ SETTINGS = {
             EpochScoring("accuracy", on_train=True),
         ]
     },
+    "plateau by batch": {
+        "callbacks": [LRScheduler("ReduceLROnPlateau", step_every="batch", patience=1)]
+    },
     "scores": {
         "train_split": ValidSplit(4),
         "callbacks": [
