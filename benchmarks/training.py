@@ -277,14 +277,15 @@ def measure(settings):
 
     small = Work(SmallNet, 16, *letters, epochs, device)
     real = small._replace(regularized=True)
-    wide = Work(WideNet, 10, *pictures, 1, device)
-    lenets = wide._replace(module=LeNet)
-    recurrent = wide._replace(module=RowReader, members=4)
+    wide = Work(WideNet, 10, *pictures, max(1, epochs // 2), device)
+    lenets = Work(LeNet, 10, *pictures, 1, device)
+    recurrent = Work(RowReader, 4, *pictures, 1, device)
     method = (
         f"16 → 64 → 64 → 26 on {table_name}, with Adam and batches of {BATCH}. Times are of the "
         "whole `fit`: one run of each peer, and the median of skens's runs between them. skorch's "
         "nets vote in scikit-learn's `VotingClassifier`. A hand-tuned peer has fused Adam and "
-        "indexes whole batches; but for skorch, on the device. The tuned loop is `channels_last`."
+        "indexes whole batches at once; torchensemble and the loop then keep the data on the device, "
+        "and the loop's module is `channels_last`."
     )
     return [
         compare("16 small nets", method, small, letter_test, peers_of(small, quick), dense=True),
