@@ -284,8 +284,8 @@ def measure(settings):
         f"16 → 64 → 64 → 26 on {table_name}, with Adam and batches of {BATCH}. Times are of the "
         "whole `fit`: one run of each peer, and the median of skens's runs between them. skorch's "
         "nets vote in scikit-learn's `VotingClassifier`. A hand-tuned peer has fused Adam and "
-        "indexes whole batches at once; torchensemble and the loop then keep the data on the device, "
-        "and the loop's module is `channels_last`."
+        "indexes whole batches at once; torchensemble and the loop then keep the data on the "
+        "device, and the loop's module is `channels_last`."
     )
     return [
         compare("16 small nets", method, small, letter_test, peers_of(small, quick), dense=True),
