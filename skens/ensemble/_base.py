@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from skens._checks import check_option, check_positive, fresh_fit, is_number
 from skens._features import check_input_features
 from skens.ensemble._crew import Crew
-from skens.ensemble._devices import check_devices
+from skens.ensemble._devices import check_devices, is_well_formed
 from skens.ensemble._params import MemberParams
 from skens.ensemble._restart import check_reinitialize, warn_if_alike
 from skens.ensemble._stacked import stacked_outputs
@@ -247,6 +247,8 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
         try:
             check_devices(self.device)
         except ValueError:
+            if not is_well_formed(self.device):
+                raise
             return None
         return self.device
 

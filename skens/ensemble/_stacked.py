@@ -21,7 +21,10 @@ from skens.nets._inputs import Inputs
 from skens.nets._predict import is_light, predict_scores, prediction_copy, prediction_device
 from skens.nets._skorch import overridden
 from skens.nets._tensors import Cast, call, float_type, map_tensors
+from skens.training._chain import ChainStack, find_evaluation_chain
+from skens.training._sizes import branches_on_rows
 from skens.training._stack import FoldedStack, MappedStack, Stack, named_tensors
+from skens.training._steady import is_steady
 
 _OWN_METHODS = ("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step")
 _MODULE_STATE = frozenset(vars(nn.Module()))
@@ -105,7 +108,12 @@ def _stacks(
     for places in _like_members(members, lambda member: _design(member, inputs, device)):
         nets = members[places]
         parts = ("module_", "head_", "target_mean_", "target_scale_")
-        snapshot = Snapshot([getattr(net, part, None) for net in nets for part in parts], nets)
+        classes = {cls for layer in nets[0].module_.modules() for cls in type(layer).__mro__}
+        outsides = [
+            *nets,
+            *(c for c in classes - {object} if not c.__module__.startswith("torch.")),
+        ]
+        snapshot = Snapshot([getattr(net, part, None) for net in nets for part in parts], outsides)
         if not snapshot.complete:
             continue
         snapshots.append(snapshot)
@@ -182,18 +190,22 @@ def _tried(modules: Sequence[nn.Module], X: Any) -> Stack | None:
     X, expected = map_tensors(lambda x: x[:-1], X), expected[:, :-1]
     tolerance = 1e3 * torch.finfo(expected.dtype).eps * float(expected.abs().max())
 
-    def verified(kind: type[Stack]) -> Stack | None:
-        stack = kind(modules)
+    def verified(stack: Stack) -> Stack | None:
         stack.train(False)
         found = _through(stack, X, len(modules))
         same = found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance)
         return stack if same else None
 
     # vmap goes first, since it refuses a forward that branches on values. No trial could show that.
-    mapped = verified(MappedStack)
-    if mapped is None or not FoldedStack.can_hold(modules):
+    mapped = verified(MappedStack(modules))
+    if mapped is None or branches_on_rows(modules[0], X, (1, _CPU_VALUES)):
+        return mapped
+    chain = is_steady(modules[0], X, lasting=True) and find_evaluation_chain(modules[0], X)
+    if chain and (chained := verified(ChainStack(modules, chain))):
+        return chained
+    if not FoldedStack.can_hold(modules):
         return mapped
     try:
-        return verified(FoldedStack) or mapped
+        return verified(FoldedStack(modules)) or mapped
     except (RuntimeError, AttributeError, ValueError, IndexError, TypeError, AssertionError):
         return mapped  # forward reads a layer's weights, or counts on the number of rows

@@ -56,6 +56,18 @@ def find_chain(module: nn.Module, X: Any, batch_size: int) -> Chain | None:
     return chains[0] if chains[0] == chains[1] else None
 
 
+def find_evaluation_chain(module: nn.Module, X: Any) -> Chain | None:
+    """The same for a module that is in evaluation mode, and will stay so."""
+    if not (isinstance(X, Tensor) and X.is_floating_point() and X.ndim > 1):
+        return None
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            few, more = (_trace(module, torch.cat([X] * times)) for times in (1, 2))
+    except Exception:
+        return None
+    return Chain(few, few) if few == more else None
+
+
 def _trace(module: nn.Module, x: Tensor) -> list[_Call]:
     tracer = _Tracer(module, x)
     with tracer:

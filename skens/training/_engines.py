@@ -153,8 +153,10 @@ class StackedEngine(Engine):
         return outcome
 
     def _forward(self, X: Any) -> Outputs:
-        output = self._module(self.for_each_member(X))
-        return output.flatten(1) if self.lead.head.flat else output, ()
+        if self.shared:  # each member gets a copy, since a module may change its input in place
+            X = map_tensors(torch.Tensor.contiguous, self.for_each_member(X))
+        output = self._module(X)
+        return output.reshape(len(output), -1) if self.lead.head.flat else output, ()
 
     @torch.no_grad()
     def _evaluate_by_hand(self, batch: Batch) -> Outcome:
@@ -252,7 +254,7 @@ class LoopedEngine(Engine):
                     part.train(training)
 
     def _forward(self, X: Any) -> Outputs:
-        outputs = [split_output(infer(X)) for infer in self._infers]
+        outputs = [split_output(infer(map_tensors(torch.clone, X))) for infer in self._infers]
         return torch.stack([first for first, _ in outputs]), [rest[0] for _, rest in outputs]
 
     def step(self, batch: Batch) -> Outcome:

@@ -11,6 +11,7 @@ import torch
 
 from skens.nets._run import Run
 from skens.nets._tensors import free_bytes
+from skens.training._verify import design
 
 _MOST_STACK_BYTES = 2**30  # outside a GPU
 _MOST_CPU_STEP_BYTES = 2**25  # kept for a backward pass; a larger stack only misses the cache more
@@ -43,8 +44,9 @@ def progress(run: Run) -> Any:
         {key: value for key, value in group.items() if key not in ("params", "lr")}
         for group in net.optimizer_.param_groups
     ]
+    criterion = design(net.criterion_), [each.tolist() for each in net.criterion_.buffers()]
     scaling = [np.asarray(getattr(net, f"target_{k}_", 0)).tobytes() for k in ("mean", "scale")]
-    return (len(net.history), tuple(steps), repr(settings), *scaling)
+    return (len(net.history), tuple(steps), repr(settings), repr(criterion), *scaling)
 
 
 def member_bytes(run: Run, bytes_per_row: int) -> int:

@@ -39,6 +39,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tenso
             _add_gradient(bias, gradient.sum(2))
         return weight.mT.bmm(gradient) if further else None
 
+    if x.shape[2] == 1 and bias is not None:  # for one row, this way round is three times as fast
+        return bias.unsqueeze(1).baddbmm(x.mT, weight.mT).mT, pull
     return weight.bmm(x) if bias is None else bias.unsqueeze(2).baddbmm(weight, x), pull
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +13,14 @@ from torch import nn
 
 from skens.nets._batches import needs_loader
 from skens.nets._run import Run
+from skens.nets._seeds import seeded
 from skens.nets._skorch import overridden
 from skens.training._chain import ChainStack, find_chain
 from skens.training._engines import Engine, LoopedEngine, StackedEngine
 from skens.training._groups import batch_rows, member_bytes, progress, stacks
 from skens.training._lockstep import train_in_lockstep
 from skens.training._optimizer import ELEMENTWISE
+from skens.training._sizes import branches_on_rows
 from skens.training._stack import MappedStack, Stack
 from skens.training._steady import is_steady
 from skens.training._verify import Verdict, convolves, has_hooks, verify
@@ -61,12 +64,15 @@ def choose_path(
     lead = runs[0]
     if reason and not (stack_alone and len(runs) == 1 and _gains_alone(lead)):
         return _one_by_one(runs), reason
-    if obstacle := _obstacle(lead):
+    if obstacle := _obstacle(lead) or _foreign_weights(runs):
         return _one_by_one(runs), reason or obstacle
     X = lead.cast(lead.training.sample())
     verdict = verify([run.net.module_ for run in runs], X)
     if verdict.kind is not None and lead.plan.together and len(set(map(progress, runs))) > 1:
-        verdict = Verdict(reason="the members have been trained for different numbers of steps")
+        verdict = Verdict(reason="the members differ in their steps so far, or in their settings")
+    branches = verdict.kind is not None and _branches_on_rows(lead, X, len(runs))
+    if branches:
+        verdict = verdict._replace(kind=MappedStack)
     if verdict.kind is MappedStack and lead.device.type == "cpu" and not insist:
         if reason:
             verdict = Verdict(reason=reason)
@@ -74,9 +80,15 @@ def choose_path(
             verdict = Verdict(reason="the module needs vmap, whose convolutions are slow on a CPU")
     if verdict.kind is None:
         return _one_by_one(runs), reason or verdict.reason
-    engine = _fastest_engine(lead, verdict.kind, verdict.bytes_per_row, X)
+    engine = _fastest_engine(lead, verdict.kind, verdict.bytes_per_row, X, branches)
     groups = [runs] if lead.plan.together else stacks(runs, verdict.bytes_per_row)
     return [(own, functools.partial(train_in_lockstep, own, engine)) for own in groups], reason
+
+
+def _branches_on_rows(run: Run, X: Any, n_members: int) -> bool:
+    module, counts = copy.deepcopy(run.net.module_), (1, 2, n_members * batch_rows(run))
+    with seeded(0, run.device):
+        return any(branches_on_rows(module.train(on), X, counts) for on in (True, False))
 
 
 def _gains_alone(run: Run) -> bool:
@@ -87,13 +99,13 @@ def _gains_alone(run: Run) -> bool:
 
 
 def _fastest_engine(
-    run: Run, kind: type[Stack], bytes_per_row: int, X: Any
+    run: Run, kind: type[Stack], bytes_per_row: int, X: Any, branches: bool
 ) -> Callable[[Sequence[Run]], Engine]:
     """What makes the engine for copies of a run's net, whose module `kind` is known to stack."""
     module, criterion = run.net.module_, run.net.criterion_
     steady = is_steady(module, X)
     make_stack: Callable[[list[nn.Module]], Stack] = kind
-    chainable = steady and run.precision is None and not run.plan.input_gradients
+    chainable = steady and not branches and run.precision is None and not run.plan.input_gradients
     if chainable and (chain := find_chain(module, X, batch_rows(run))):
         make_stack = functools.partial(ChainStack, chain=chain)
     # A criterion of the user's may count its calls, or draw on the host.
@@ -140,6 +152,14 @@ def _obstacle(run: Run) -> str | None:
             return reason
     if not run.training.is_fit_data:
         return "the net's train_split makes a training set of its own"
+    return None
+
+
+def _foreign_weights(runs: Sequence[Run]) -> str | None:
+    for run in runs:
+        trained = {w for group in run.net.optimizer_.param_groups for w in group["params"]}
+        if not trained <= set(run.net.module_.parameters()):
+            return "the optimizer holds weights that are not the module's"
     return None
 
 

@@ -31,16 +31,17 @@ _ENTRIES = ("forward", "__call__", "train")
 _OUTSIDE_EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "IMPORT_NAME")
 
 
-def is_steady(module: nn.Module, X: Any) -> bool:
+def is_steady(module: nn.Module, X: Any, *, lasting: bool = False) -> bool:
     """The answer for a module that `verify` has passed, which takes the rows `X`.
 
-    Such a module has no hooks, and neither branches on values nor changes its attributes.
+    Such a module has no hooks, and neither branches on values nor changes its attributes. A
+    record that is `lasting` outlives the call, so the code may not read global numbers either.
     """
-    reader = _Reader(module)
+    reader = _Reader(module, lasting)
     if not all(map(reader.is_pure_layer, module.modules())):
         return False
     device = next(module.parameters()).device
-    if device.type == "cpu":
+    if device.type == "cpu" or lasting:  # only a graph could freeze a number drawn on the host
         return True
     with seeded(0, device), torch.no_grad():  # a number drawn on the host would never change
         before = torch.get_rng_state()
@@ -52,7 +53,8 @@ def is_steady(module: nn.Module, X: Any) -> bool:
 class _Reader:
     """Follows the names in the code that a module's `forward` can reach."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, lasting: bool) -> None:
+        self._lasting = lasting
         classes = {cls for layer in module.modules() for cls in type(layer).__mro__}
         self._classes = [cls for cls in classes if cls is not object and not _is_trusted(cls)]
         self._read: set[types.FunctionType] = set()
@@ -94,7 +96,8 @@ class _Reader:
                 return False
             if step.opname == "LOAD_GLOBAL":
                 found = function.__globals__.get(name, getattr(builtins, name, None))
-                if not self._is_pure(found):
+                is_code = callable(found) or isinstance(found, types.ModuleType)
+                if not self._is_pure(found) or (self._lasting and not is_code):
                     return False
             elif step.opname.endswith(("_ATTR", "_METHOD")) and not self._is_pure_attribute(name):
                 return False

@@ -65,10 +65,16 @@ def _known_obstacle(modules: Sequence[nn.Module]) -> str | None:
             return "the module has an Embedding with max_norm, sparse or scale_grad_by_freq"
         if has_hooks(layer):
             return f"the module has hooks on its {name}"
+        if getattr(layer, "track_running_stats", False) and layer.momentum is None:
+            return f"the module has a {name} with momentum=None"
     if any(getattr(weights, "_backward_hooks", None) for weights in modules[0].parameters()):
         return "the module has hooks on its weights"
-    first = _design(modules[0])
-    if any(_design(module) != first for module in modules[1:]):
+    layers = modules[0].named_modules(remove_duplicate=False)
+    owners = [layer for _, layer in layers if list(layer.parameters(recurse=False))]
+    if len(set(owners)) < len(owners):
+        return "the module holds one layer under two names"
+    first = design(modules[0])
+    if any(design(module) != first for module in modules[1:]):
         return "the members' modules differ in more than their parameters and buffers"
     return None
 
@@ -82,7 +88,7 @@ def has_hooks(layer: nn.Module) -> bool:
     )
 
 
-def _design(module: nn.Module) -> list[Any]:
+def design(module: nn.Module) -> list[Any]:
     """Everything about a module but the values of its parameters and buffers."""
     shapes = [
         (name, t.shape, t.dtype, t.requires_grad) for name, t in named_tensors(module).items()
@@ -119,14 +125,14 @@ def _try_forms(modules: Sequence[nn.Module], X: Any) -> Verdict:
     X = map_tensors(lambda x: torch.stack([x, x[torch.arange(rows).flip(0) // 2]]), X)
 
     mapped = MappedStack(pair)
-    design = _design(mapped.template)
+    before = design(mapped.template)
     mapped.train(True)
     if not isinstance(output := mapped(X), torch.Tensor):
         return Verdict(reason="the module returns several outputs")
     if output.requires_grad:
         output.sum().backward()
     try:
-        changed = _design(mapped.template) != design
+        changed = design(mapped.template) != before
     except RuntimeError:  # an attribute holds a tensor that lived only inside vmap
         changed = True
     if changed:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import joblib
+import torch
 from sklearn.utils.parallel import Parallel, delayed
 
 from skens.training._cluster import Cluster, current_worker, is_dask, on_the_workers_cores
@@ -42,7 +43,7 @@ class Workers:
         self, function: Callable[[Any, Any], Any], shares: Sequence[Any], data: Any
     ) -> list[Any]:
         """`function(share, data)` for each share. The workers' warnings are given here."""
-        run = functools.partial(_in_worker, function)
+        run = functools.partial(_in_worker, function, torch.get_default_dtype())
         if self._cluster is None:
             pool = Parallel(min(self.count, len(shares)))
             results = pool(delayed(run)(share, data) for share in shares)
@@ -54,7 +55,7 @@ class Workers:
 
 
 def _in_worker(
-    function: Callable[[Any, Any], Any], share: Any, data: Any
+    function: Callable[[Any, Any], Any], dtype: torch.dtype, share: Any, data: Any
 ) -> tuple[Any, list[tuple[type[Warning], str]]]:
     # Workers of a member's own would oversubscribe the cores, and might wait for our turn to end.
     with (
@@ -63,5 +64,10 @@ def _in_worker(
         joblib.parallel_config(backend="sequential"),
         warnings.catch_warnings(record=True) as seen,
     ):
-        result = function(share, data)
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)  # modules are made here, and must be as the caller's would
+        try:
+            result = function(share, data)
+        finally:
+            torch.set_default_dtype(before)
     return result, [(warning.category, str(warning.message)) for warning in seen]

@@ -1,0 +1,117 @@
+"""Habits of real modules that a fast path could get silently wrong."""
+
+import copy
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch import nn
+
+from skens import FusionClassifier, VotingClassifier, VotingRegressor
+from tests.helpers import Net, Net64, batch_norm, classifier, regressor, weights_of
+
+SCALE = 1.0
+
+
+class Guarded(Net64):
+    def __init__(self, least=2):
+        super().__init__(middle=batch_norm)
+        self.least = least
+
+    def forward(self, x):
+        x = self.hidden(x)
+        return self.out((self.middle(x) if x.size(0) >= self.least else x).relu())
+
+
+class Halving(Net64):
+    def forward(self, x):
+        x /= 2
+        return super().forward(x)
+
+
+class Tempered(Net):
+    temperature = 1.0
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+class Scaled(Net):
+    def forward(self, x):
+        return super().forward(x) / SCALE
+
+
+def pair(cls, net, X, y):
+    return [cls(net, 3, random_state=0, vectorize=flag).fit(X, y) for flag in (True, False)]
+
+
+def assert_same_members(first, second):
+    for one, other in zip(first.estimators_, second.estimators_, strict=True):
+        assert_allclose(weights_of(one), weights_of(other), atol=1e-7)
+
+
+@pytest.mark.parametrize("least", [2, 30, 64])
+def test_a_guard_on_the_number_of_rows_is_obeyed(blobs, least):
+    X, y = blobs
+    net = classifier(Guarded, module__least=least, max_epochs=1, optimizer=torch.optim.SGD)
+    stacked, plain = pair(VotingClassifier, net, X, y)
+    assert_same_members(stacked, plain)
+    for count in (1, 20):
+        assert_allclose(stacked.transform(X[:count]), plain.transform(X[:count]), atol=1e-7)
+
+
+def test_members_that_share_a_batch_may_change_it_in_place(blobs):
+    X, y = blobs
+    expected = FusionClassifier(classifier(Net64, max_epochs=1), 3, random_state=0).fit(X / 2, y)
+    for ensemble in pair(FusionClassifier, classifier(Halving, max_epochs=1), X, y):
+        assert_same_members(ensemble, expected)
+
+
+@pytest.mark.parametrize("module", [Tempered, Scaled])
+def test_predictions_follow_class_attributes_and_globals(blobs, module, monkeypatch):
+    X, y = blobs
+    ensemble = VotingClassifier(classifier(module, max_epochs=1), 3).fit(X, y)
+    before = ensemble.transform(X)
+    monkeypatch.setattr(Tempered, "temperature", 5.0)
+    monkeypatch.setitem(globals(), "SCALE", 5.0)
+    expected = copy.copy(ensemble).set_params(vectorize=False).transform(X)
+    assert abs(expected - before).max() > 0.01
+    assert_allclose(ensemble.transform(X), expected)
+
+
+def test_a_member_trains_on_with_its_own_criterion(blobs):
+    ensembles = pair(VotingClassifier, classifier(Net64, max_epochs=1), *blobs)
+    for ensemble in ensembles:
+        ensemble.estimators_[1].set_params(criterion__label_smoothing=0.5)
+        ensemble.partial_fit(*blobs)
+    assert_same_members(*ensembles)
+
+
+def test_a_replaced_layer_is_named(blobs):
+    ensemble = VotingClassifier(classifier(max_epochs=1), 2).fit(*blobs)
+    for net in ensemble.estimators_:
+        net.module_.out = nn.Linear(16, 3)
+    assert "not the module's" in ensemble.partial_fit(*blobs).fallback_reason_
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")  # from skorch's loop, and harmless
+def test_squeeze_with_batches_of_one_row(plane):
+    X, y = plane
+    net = regressor(Net64, module__end=torch.squeeze, max_epochs=1, batch_size=1)
+    assert_same_members(*pair(VotingRegressor, net, X[:9], y[:9]))
+
+
+def test_workers_build_modules_in_the_callers_default_type(blobs):
+    torch.set_default_dtype(torch.float64)
+    try:
+        net = classifier(max_epochs=1)
+        ensembles = [VotingClassifier(net, 2, n_jobs=n, random_state=0).fit(*blobs) for n in (1, 2)]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_members(*ensembles)
+
+
+def test_a_misspelt_device_is_refused_when_predicting(blobs):
+    ensemble = VotingClassifier(classifier(max_epochs=1), 2).fit(*blobs)
+    with pytest.raises(ValueError, match="device='gpu'"):
+        ensemble.set_params(device="gpu").predict(blobs[0])
