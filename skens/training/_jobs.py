@@ -134,7 +134,9 @@ def _train_here(
             kinds.setdefault(jobs[index].kind, []).append(run)
         tasks: list[Task] = []
         for kind, alike in kinds.items():
-            own, reasons[kind] = choose_path(alike, reasons[kind], insist=vectorize is True)
+            own, reasons[kind] = choose_path(
+                alike, reasons[kind], insist=vectorize is True, stack_alone=vectorize == "auto"
+            )
             tasks += own
             if vectorize is True:
                 _insist(reasons[kind])

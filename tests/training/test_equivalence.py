@@ -327,3 +327,18 @@ def test_subnormal_momenta_become_zero(blobs):
     momenta = net.optimizer_.state[net.module_.hidden.weight]["exp_avg"]
     assert not momenta[:, 0].any()
     assert momenta[:, 1:].all()
+
+
+@pytest.mark.parametrize("module", [Net64, Pictures])
+@pytest.mark.parametrize("name", ["GradientBoosting", "SnapshotEnsemble", "FastGeometric"])
+def test_strategies_that_train_one_net_at_a_time(blobs, monkeypatch, name, module):
+    X, y = blobs
+    held_out = predefined_split(Dataset(X[90:], y[90:]))
+    net = classifier(module, optimizer=optim.SGD, max_epochs=2, train_split=held_out)
+    cls = getattr(skens, f"{name}Classifier")
+    looped = cls(net, 2, vectorize=False, random_state=0).fit(X, y)
+    monkeypatch.setattr(_paths, "_LEAST_STEPS_ALONE", 0)
+    monkeypatch.delattr(Run, "train")
+    stacked = cls(net, 2, random_state=0).fit(X, y)
+    for one, other in zip(stacked.estimators_, looped.estimators_, strict=True):
+        assert_same_net(one, other, atol=1e-9)
