@@ -2,6 +2,7 @@
 
 import csv
 import warnings
+from pathlib import Path
 
 import numpy as np
 from sklearn.calibration import CalibratedClassifierCV
@@ -23,6 +24,7 @@ from sklearn.svm import SVC
 
 from skens import NetClassifier, VotingClassifier
 
+ATTRIBUTES = Path(__file__).with_name("letter_attributes.csv")  # model-labelled
 N_TRAIN = 14000  # of Letter; the next 2,000 rows are labelled for tuning, and the last 4,000 test
 
 
@@ -52,7 +54,7 @@ def coarse_and_fine(folder, seed):
 def attribute_scores(folder, seed):
     """Two networks' scores for the letters' shape attributes."""
     X, y = letter(folder)
-    with open(folder / "letter" / "attributes.csv", newline="") as file:
+    with open(ATTRIBUTES, newline="") as file:
         table = {name: values for name, *values in csv.reader(file)}
     targets = np.array([table[name] for name in y[:N_TRAIN]], dtype=int)
     nets = [

@@ -90,7 +90,7 @@ def label_sets(options):
 
 
 def attributes(options):
-    table = pd.read_csv(options.data / "letter" / "attributes.csv", index_col=0)
+    table = pd.read_csv(members.ATTRIBUTES, index_col=0)
     kernel, likelihood = (costs.from_attributes(table, likelihood=flag) for flag in (False, True))
     results = defaultdict(list)
     for seed in options.seeds:
