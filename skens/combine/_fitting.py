@@ -28,6 +28,7 @@ from skens.transport._barycenter import is_list_of_matrices
 Self = TypeVar("Self", bound="Fitting")
 
 _SAMPLE_ROWS = 1000  # enough to tell the layout; every row is then checked against it
+_SAMPLE_VALUES = 2**20
 
 
 class Fitting(Pooling, BaseEstimator):
@@ -83,7 +84,8 @@ class Fitting(Pooling, BaseEstimator):
         table = as_table(X, self)
         check_features(self, table.values.shape[1], table.flat_names, reset=True)
         truth = read_truth(y, sample_weight, table, self)
-        picked = np.unique(np.linspace(0, len(table.values) - 1, _SAMPLE_ROWS).astype(int))
+        count = np.clip(_SAMPLE_VALUES // table.values.shape[1], 5, _SAMPLE_ROWS)
+        picked = np.unique(np.linspace(0, len(table.values) - 1, count).astype(int))
         sample = to_numpy(as_float(table.values[picked])).astype(np.float64)
         try:
             members = self._read_members(table, sample, truth)

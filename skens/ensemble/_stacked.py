@@ -29,7 +29,7 @@ from skens.training._steady import is_steady
 _OWN_METHODS = ("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step")
 _MODULE_STATE = frozenset(vars(nn.Module()))
 _TRIAL_ROWS = 3
-_MOST_MEMBERS = 32  # in a stack; with more, each would get too few rows for a fast product
+_MOST_MEMBERS = 16  # in a stack; with more, each would get too few rows for a fast product
 _CPU_VALUES = 2**18  # in a layer's output for one chunk, which then stays in the cache
 _DEVICE_VALUES = 2**24
 _LEAST_CHUNK = 256  # rows; a loop over the members is faster than many smaller chunks

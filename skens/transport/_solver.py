@@ -26,7 +26,7 @@ from skens.transport._small import solve_small
 from skens.transport._sweeps import Block, LogSweeps, PlainSweeps, Sweeps
 from skens.transport._threads import run_in_threads
 
-_CACHE_BYTES = 2**19  # of one array in a chunk, so that a sweep stays in the CPU's cache
+_CACHE_BYTES = 2**21  # of one array in a chunk, so that a sweep stays in the CPU's cache
 _DEVICE_BYTES = 2**26  # the same on a GPU, which wants few, large launches
 _FEW_LABELS = 512  # with more, the products are most of the work, and BLAS threads them well
 _CHECK_EVERY = 5  # sweeps between tests for convergence
