@@ -3,7 +3,6 @@
 import warnings
 
 import numpy as np
-from common import arguments, describe_machine, header, load_letter, quality, row, timed
 from sklearn import datasets
 from sklearn.base import is_classifier
 from sklearn.compose import TransformedTargetRegressor
@@ -15,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import skens
+from benchmarks.common import arguments, describe_machine, header, load_letter, quality, row, timed
 
 STRATEGIES = [n.removesuffix("Classifier") for n in skens.ensemble.__all__ if "Classifier" in n]
 

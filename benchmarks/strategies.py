@@ -5,7 +5,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchensemble
-from common import (
+from skorch import NeuralNetClassifier
+
+import skens
+from benchmarks.common import (
     LeNet,
     SmallNet,
     arguments,
@@ -18,9 +21,6 @@ from common import (
     row,
     timed,
 )
-from skorch import NeuralNetClassifier
-
-import skens
 
 MEMBERS, BATCH, LR, EPSILON = 5, 128, 0.003, 0.03
 # For each strategy: our settings, and the arguments of torchensemble's fit that mean the same.
@@ -80,35 +80,26 @@ def accuracy_under_fgsm(modules, X, y):
 def cells(fit, test, seeds, attack):
     results, attacked = [], []
     for seed in range(seeds):
-        model, seconds = timed(lambda seed=seed: fit(seed))
+        model, _ = timed(lambda seed=seed: fit(seed))  # which also quiets the peer
         ours = hasattr(model, "predict_proba")
-        results.append(
-            (*quality((model.predict_proba if ours else model.predict)(test[0]), test[1]), seconds)
-        )
+        results.append(quality((model.predict_proba if ours else model.predict)(test[0]), test[1]))
         if attack:
             modules = [member.module_ if ours else member for member in model.estimators_]
             attacked.append(accuracy_under_fgsm(modules, *test))
     mean, spread = np.mean(results, axis=0), np.std(results, axis=0, ddof=1)
     found = [f"{mean[i]:.3f} ± {spread[i]:.3f}" for i in range(2)]
-    return [
-        *found,
-        f"{mean[2]:.1f}",
-    ], attack and f"{np.mean(attacked):.3f} ± {np.std(attacked, ddof=1):.3f}"
+    return found, attack and f"{np.mean(attacked):.3f} ± {np.std(attacked, ddof=1):.3f}"
 
 
 def compare(title, module, train, test, epochs, options):
-    for fit in (with_skens, with_torchensemble):  # imports are not timed
-        timed(lambda fit=fit: fit("Voting", module, [part[:256] for part in train], 1, 0))
-    header(
-        title, "Accuracy", "Log loss", "Seconds", "torchensemble: accuracy", "Log loss", "Seconds"
-    )
+    header(title, "Accuracy", "Log loss", "torchensemble: accuracy", "Log loss")
     single, _ = cells(
         lambda seed: with_skens("Voting", module, train, epochs, seed, 1),
         test,
         options.seeds,
         False,
     )
-    row("one network", *single, "", "", "")
+    row("one network", *single, "", "")
     under_attack = {}
     for name in options.strategies:
         attack, found = name in ("Voting", "AdversarialTraining"), []
