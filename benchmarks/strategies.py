@@ -113,7 +113,7 @@ def compare(title, module, train, test, epochs, options):
             found += own
             if attack:
                 under_attack.setdefault(name, []).append(attacked)
-        row(name, *found, *[""] * (6 - len(found)))
+        row(name, *found, *[""] * (4 - len(found)))
     header(f"Accuracy under FGSM, ε = {EPSILON}", "skens", "torchensemble")
     for name, both in under_attack.items():
         row(name, *both)
