@@ -64,6 +64,19 @@ def check_device(device: Any) -> None:
         ) from error
 
 
+def device_if_present(device: Any) -> Any:
+    """`device`, or None on a machine that lacks it, where a stored model must still predict."""
+    try:
+        check_device(device)
+    except ValueError as error:
+        try:
+            torch.device(device)
+        except (RuntimeError, TypeError):
+            raise error from None  # no machine has it
+        return None
+    return device
+
+
 def first_line(error: BaseException) -> str:
     """The start of an exception's message, short enough to quote in another."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

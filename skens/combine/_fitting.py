@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from skens._checks import check_option, fresh_fit, preview
+from skens._checks import check_option, device_if_present, fresh_fit, preview
 from skens._features import check_features
 from skens.combine import _alignment, _labels, _settings
 from skens.combine._layout import Member, check_sizes, find_members, resembles_predictions
@@ -204,7 +204,9 @@ class Fitting(Pooling, BaseEstimator):
 
     def _reader(self) -> Reader:
         layout = self._columns, self.member_names_, self.weights_, self._kinds, self._uniform
-        return Reader(*layout, type(self).__name__, getattr(self, "device", None))
+        return Reader(
+            *layout, type(self).__name__, device_if_present(getattr(self, "device", None))
+        )
 
     def _link(
         self, members: list[Member], names: Any, truth: Truth | None, classes: Any

@@ -54,8 +54,8 @@ class Pooling(ABC):
             if link.by_likelihood
         }
         lacking = any(x.positions is not None and len(x.positions) < n_targets for x in links)
-        self._gaps = [link.positions for link in links] if lacking and not self._exclusive else []
-        filled = {index for index, own in enumerate(self._gaps) if own is not None}
+        self._known = [link.positions for link in links] if lacking and not self._exclusive else []
+        filled = {index for index, own in enumerate(self._known) if own is not None}
         if arrived := filled.union(self._tables):
             direct = Link.direct(np.arange(n_targets), n_targets)
             links = [direct if index in arrived else link for index, link in enumerate(links)]
@@ -75,9 +75,9 @@ class Pooling(ABC):
             members = list(members)
             for index, table in self._tables.items():
                 members[index] = _calibration.class_posterior(members[index], table)
-        if self._gaps:
+        if self._known:
             n_targets = len(self.classes_)
-            members = _calibration.fill_unknown(members, chunk.weights, self._gaps, n_targets)
+            members = _calibration.fill_unknown(members, chunk.weights, self._known, n_targets)
         return members
 
     def _logits(self, chunk: Chunk) -> Combined:

@@ -50,7 +50,8 @@ class WassersteinCombiner(BaseCombiner):
         Stop each row once a sweep moves at most this share of any member's marginal, and warn of
         rows that don't get there. None runs exactly `max_iter` sweeps.
     device : str or torch.device, optional
-        Where to compute, such as "cuda". By default, where `X` is.
+        Where to compute, such as "cuda". By default, where `X` is; and so too for a fitted
+        combiner on a machine that lacks the device.
 
     Attributes
     ----------

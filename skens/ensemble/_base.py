@@ -15,10 +15,10 @@ from sklearn.base import TransformerMixin, is_classifier
 from sklearn.utils import Bunch, get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from skens._checks import check_option, check_positive, fresh_fit, is_number
+from skens._checks import check_option, check_positive, device_if_present, fresh_fit, is_number
 from skens._features import check_input_features
 from skens.ensemble._crew import Crew
-from skens.ensemble._devices import check_devices, is_well_formed
+from skens.ensemble._devices import check_devices, listed_devices
 from skens.ensemble._params import MemberParams
 from skens.ensemble._restart import check_reinitialize, warn_if_alike
 from skens.ensemble._stacked import stacked_outputs
@@ -244,13 +244,8 @@ class BaseEnsemble(TransformerMixin, MemberParams, ABC):
     @property
     def _prediction_device(self) -> Any:
         """`device`; or the members' own, if they were loaded on a machine that lacks it."""
-        try:
-            check_devices(self.device)
-        except ValueError:
-            if not is_well_formed(self.device):
-                raise
-            return None
-        return self.device
+        devices = [device_if_present(each) for each in listed_devices(self.device)]
+        return self.device if devices and None not in devices else None
 
     def _in_chunks(self, compute: Callable[[Inputs, Any], np.ndarray], X: Any) -> np.ndarray:
         """The rows of `compute(inputs, rows)` for all of X, in bounded working memory."""

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from skens._checks import check_device
 
 
@@ -26,14 +24,6 @@ def check_devices(device: Any) -> None:
         )
     for each in devices:
         check_device(each)
-
-
-def is_well_formed(device: Any) -> bool:
-    """Whether the parameter names devices that some machine could have."""
-    try:
-        return bool([torch.device(each) for each in listed_devices(device)])
-    except (RuntimeError, TypeError):
-        return False
 
 
 def check_one_device(ensemble: Any, cause: str) -> None:

@@ -152,3 +152,11 @@ def test_gradients_reach_tensors(Smooth, proba):
     combiner = Smooth(cost=COST).fit(proba)
     logits = torch.tensor(np.log(proba[:2]), requires_grad=True)
     assert torch.autograd.gradcheck(lambda z: combiner.transform(z.softmax(-1)), logits)
+
+
+def test_a_fitted_combiner_predicts_where_its_device_is_missing(proba):
+    combiner = WassersteinCombiner().fit(proba)
+    expected = combiner.transform(proba)
+    assert_allclose(combiner.set_params(device="cuda:99").transform(proba), expected)
+    with pytest.raises(ValueError, match="device='gpu'"):
+        combiner.set_params(device="gpu").transform(proba)

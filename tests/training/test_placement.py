@@ -39,7 +39,7 @@ def engine_on_meta(make_net, X, y):
     runs = [Run(make_net(), data, seed=seed) for seed in range(2)]
     sample = runs[0].cast(runs[0].training.sample())
     kind, _, size = verify([run.net.module_ for run in runs], sample)
-    make_engine = _fastest_engine(runs[0], kind, size, sample)
+    make_engine = _fastest_engine(runs[0], kind, size, sample, branches=False)
     for rate, run in zip((0.1, 0.01), runs, strict=True):
         run.net.device, run.net.lr = "meta", rate
         run.net.module_.to("meta")
