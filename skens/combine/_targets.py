@@ -14,6 +14,8 @@ from skens.combine._layout import Member
 from skens.combine._links import MissingCostError
 from skens.combine._truth import Truth
 
+_VOCABULARY = 2000  # with this many targets, integer labels are token ids
+
 
 def find_targets(
     name: str,
@@ -38,9 +40,8 @@ def find_targets(
     else:
         targets, source = _implied_targets(name, matrices, members, seen), "the members' labels"
         if seen is None:
-            _check_related(
-                [m for m, own in zip(members, matrices, strict=True) if own is None], exclusive
-            )
+            direct = [m for m, own in zip(members, matrices, strict=True) if own is None]
+            _check_related(direct, exclusive)
     _labels.check_distinct(list(targets), source)
     if seen is None:
         return targets
@@ -130,8 +131,10 @@ def _implied_targets(
         return np.sort(np.array(_labels.from_text(list(union.values()))))
     given = next((matrix for matrix in matrices if matrix is not None), None)
     n_targets = len(members[0].columns) if given is None else shape_of(name, given)[1]
-    if seen is not None:  # numbers such as token ids say which of a matrix's columns they are
-        return np.arange(n_targets) if given is not None and _are_codes(seen, n_targets) else seen
+    if seen is not None:
+        # Numbers say which of a matrix's columns they are, unless they may count from 1.
+        codes = _are_codes(seen, n_targets) and (seen[0] == 0 or n_targets >= _VOCABULARY)
+        return np.arange(n_targets) if given is not None and codes else seen
     shared = members[0].labels
     if shared and len(shared) == n_targets and all(member.labels == shared for member in members):
         return np.sort(np.array(_labels.from_text(shared)))

@@ -135,20 +135,17 @@ class WassersteinCombiner(BaseCombiner):
         return for_each(links, lambda link: link.kernel(self.reg_, balanced=balanced))
 
     def _scale_reg(self, links: list[Link], factor: Any) -> None:
-        if self.reg_ is not None:
-            self.reg_ = self.reg_ * factor
-            balanced, kept = (
-                self.reg_m_ is None,
-                dict(zip(map(id, links), self.kernels_, strict=True)),
-            )
-            self.kernels_ = for_each(
-                links,
-                lambda link: (
-                    link.kernel(self.reg_, balanced=balanced)
-                    if isinstance(link.relation, Cost)
-                    else kept[id(link)]
-                ),
-            )
+        if self.reg_ is None:
+            return
+        self.reg_ = self.reg_ * factor
+        before = dict(zip(map(id, links), self.kernels_, strict=True))
+
+        def rescaled(link: Link) -> Kernel | None:
+            if not isinstance(link.relation, Cost):
+                return before[id(link)]
+            return link.kernel(self.reg_, balanced=self.reg_m_ is None)
+
+        self.kernels_ = for_each(links, rescaled)
 
     def _solver(self) -> Solver:
         kernels = [kernel for kernel in self.kernels_ if kernel is not None]

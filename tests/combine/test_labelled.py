@@ -169,3 +169,5 @@ def test_a_forgotten_cost_or_a_misspelt_label_is_refused(Combiner, named):
 def test_token_ids_need_not_cover_the_kernel(proba):
     combiner = ArithmeticCombiner(kernel=np.ones((4, 9))).fit(proba, np.arange(40) % 3 * 2)
     assert_array_equal(combiner.classes_, range(9))
+    with pytest.raises(ValueError, match="classes="):  # these may be three of 1 to 4
+        ArithmeticCombiner(kernel=np.ones((4, 4))).fit(proba, np.arange(40) % 3 + 1)
