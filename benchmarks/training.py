@@ -159,15 +159,20 @@ def bare_products(work):
         pairs = [(weight, x), (gradient, x.mT), *[(weight.mT, gradient)] * (depth > 0)]
         products += [partial(torch.bmm, a, b, out=a @ b) for a, b in pairs]
 
-    def step():
+    graph = None
+
+    def step():  # it keeps the operands alive, of which a graph holds only the addresses
+        if graph is not None:
+            graph.replay()
+            return
         for product in products:
             product()
 
     if work.device != "cpu":  # or else it would time their launches
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(work.device), torch.cuda.graph(graph):
+        captured = torch.cuda.CUDAGraph()
+        with torch.cuda.device(work.device), torch.cuda.graph(captured):
             step()
-        step = graph.replay
+        graph = captured
     return lambda: [step() for _ in range(work.epochs * len(work.X) // BATCH)]
 
 

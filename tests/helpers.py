@@ -85,7 +85,8 @@ _TRAINING = {
 
 def weights_of(net):
     """All of a net's parameters and buffers as one vector."""
-    return torch.cat([tensor.flatten().double() for tensor in net.module_.state_dict().values()])
+    tensors = net.module_.state_dict().values()
+    return torch.cat([tensor.flatten().double().cpu() for tensor in tensors])
 
 
 class Recorder(Callback):

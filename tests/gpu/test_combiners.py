@@ -44,7 +44,9 @@ def test_tensors_stay_on_the_gpu(Combiner, name, abstains):
 
 
 @pytest.mark.parametrize("name", ["dense", "sparse"])
-@pytest.mark.parametrize("options", [{}, {"reg": 1e-4}, {"reg": 0.5, "tol": 1e-4, "max_iter": 999}])
+@pytest.mark.parametrize(
+    "options", [{}, {"reg": 1e-4}, {"reg": 0.5, "tol": 1e-4, "max_iter": 999, "reg_m": 1}]
+)
 def test_float32_arrays_are_combined_on_the_device(name, options):
     combiner = WassersteinCombiner(**SETTINGS[name], **options)
     expected = combiner.fit_transform(X)
