@@ -71,7 +71,7 @@ def _plot(results, path):
         return
     ratios = [ratio for bars in panels.values() for _, ratio, _ in bars]
     low, high = min(1, *ratios) / 1.3, max(3, *ratios) * 1.7
-    ticks = [tick for tick in (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000) if low < tick < high]
+    ticks = [10.0**power for power in range(-2, 6) if low < 10.0**power < high]
     heights = [len(panels[device]) + 1 for device in sorted(panels)]
     figure = Figure((9, 0.9 + 0.3 * (sum(heights) + len(heights))), layout="constrained")
     column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
