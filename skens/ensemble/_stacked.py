@@ -25,9 +25,9 @@ from skens.training._chain import ChainStack, find_evaluation_chain
 from skens.training._sizes import branches_on_rows
 from skens.training._stack import FoldedStack, MappedStack, Stack, named_tensors
 from skens.training._steady import is_steady
+from skens.training._verify import MODULE_STATE
 
 _OWN_METHODS = ("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step")
-_MODULE_STATE = frozenset(vars(nn.Module()))
 _TRIAL_ROWS = 3
 _MOST_MEMBERS = 16  # in a stack; with more, each would get too few rows for a fast product
 _CPU_VALUES = 2**18  # in a layer's output for one chunk, which then stays in the cache
@@ -147,7 +147,7 @@ def _design(net: Any, inputs: Inputs, device: Any) -> Any:
         state = vars(layer)
         if any(state[key] for key in state if key.startswith("_forward") and "hooks" in key):
             return None
-        settings = {key: _comparable(state[key]) for key in state.keys() - _MODULE_STATE}
+        settings = {key: _comparable(state[key]) for key in state.keys() - MODULE_STATE}
         layers.append((name, type(layer), settings))
     shapes = [(name, t.shape, t.dtype) for name, t in named_tensors(net.module_).items()]
     reading = net.input_kinds_, loader_options(net, training=False)
