@@ -1,0 +1,90 @@
+"""Dates that are written as text, and the parts of a date that a net learns from."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from datetime import datetime
+
+import numpy as np
+
+TIME_TYPE = "datetime64[ms]"
+_MS_A_DAY = 86_400_000
+_MOST_FAILURES = 32  # texts that no format fits, after which the rest are not tried
+
+_ISO = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d.*)?)?")
+_MAY_BE_DATE = re.compile(r"(?=.*\d)(?=.*[-/.: ])[\w\-/.:,+ ]{4,40}")
+_TIMES = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p", "%H:%M:%S%z")
+_UNAMBIGUOUS = (
+    *(f"%Y{s}%m{s}%d" for s in "-/."),
+    "%d.%m.%Y",
+    *("%Y/%m", "%m/%Y"),
+    *(
+        pattern.replace("%b", month)
+        for pattern in ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y", "%b %Y")
+        for month in ("%b", "%B")
+    ),
+    *("%a, %d %b %Y", "%A, %B %d, %Y"),
+)
+_BY_ORDER = {
+    None: (),
+    "month first": ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y", "%m-%d-%y"),
+    "day first": ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y", "%d-%m-%y", "%d.%m.%y"),
+}
+ORDERS = tuple(_BY_ORDER)
+
+
+def parse_dates(texts: np.ndarray, order: str | None) -> np.ndarray:
+    """The texts as times in UTC, with NaT for those that are none.
+
+    `order` says how to read a date such as 01/02/2024. With None, it is not read.
+    """
+    import pandas as pd
+
+    times = np.full(len(texts), np.datetime64("NaT", "ms"))
+    waiting, failures = np.arange(len(texts)), 0
+    while len(waiting) and failures < _MOST_FAILURES:
+        if (spelling := _format_of(texts[waiting[0]], order)) is not None:
+            tried = waiting
+            if spelling == "ISO8601":  # which would also take a bare year
+                tried = waiting[[bool(_ISO.fullmatch(text)) for text in texts[waiting]]]
+            found = pd.to_datetime(texts[tried], format=spelling, errors="coerce", utc=True)
+            times[tried] = found.tz_localize(None).to_numpy(TIME_TYPE)
+        failures += np.isnat(times[waiting[0]])
+        waiting = waiting[1:][np.isnat(times[waiting[1:]])]
+    return times
+
+
+def _format_of(text: str, order: str | None) -> str | None:
+    if _ISO.fullmatch(text):
+        return "ISO8601"
+    for spelling in _formats(order, timed=":" in text) if _MAY_BE_DATE.fullmatch(text) else ():
+        try:
+            datetime.strptime(text, spelling)
+        except ValueError:
+            continue
+        return spelling
+    return None
+
+
+def _formats(order: str | None, *, timed: bool) -> Iterator[str]:
+    dates = (*_BY_ORDER[order], *_UNAMBIGUOUS)
+    if timed:
+        yield from _TIMES
+        yield from map(" ".join, itertools.product(dates, _TIMES))
+    else:
+        yield from dates
+
+
+def _days_since(unit: str) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda times: (times.astype("M8[D]") - times.astype(f"M8[{unit}]")).astype(np.int64) + 1
+
+
+PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "days": lambda times: times.astype(np.int64) / _MS_A_DAY,
+    "day_of_year": _days_since("Y"),
+    "day": _days_since("M"),
+    "weekday": lambda times: (times.astype("M8[D]").astype(np.int64) + 3) % 7,  # Monday is 0
+    "hour": lambda times: times.astype(np.int64) % _MS_A_DAY / 3_600_000,
+}

@@ -1,0 +1,234 @@
+"""The encoder that our nets put before their module."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import check_array, check_is_fitted
+
+from skens._checks import fresh_fit
+from skens._features import check_features, check_input_features
+from skens._table._cells import Cells, level_of
+from skens._table._dates import PARTS, parse_dates
+from skens._table._frames import check_eager, column_names, columns, from_records, is_frame
+from skens._table._inference import Spec, check_separated, infer, numbers_spec, times_of
+from skens._table._words import project_words
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_CHUNK_VALUES = 2**22
+
+
+class TableEncoder(TransformerMixin, BaseEstimator):
+    """Turn a raw table into the matrix of numbers that a net's module takes.
+
+    A net fits one by itself, and keeps it in `encoder_`; use that to feed an exported model. It
+    never sees `y`. Numbers pass through unchanged, with NaN where they are missing. A category
+    becomes the number of its level, or -1 if that is unseen or occurred once. A date becomes its
+    days since the middle of the data and its calendar parts, and free text up to 16 components.
+
+    Attributes
+    ----------
+    kinds_ : ndarray of shape (n_features_in_,)
+        What each column was taken for: "number", "category", "date" or "text".
+    categories_ : dict
+        For each column of the output that holds a category, by name: its levels, in the order of
+        their numbers. The empty text stands for a missing value.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if they have any.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from skens.nets import TableEncoder
+    >>> table = pd.DataFrame({"size": [1.5, None, 3], "town": ["Oslo", "Rome", "Rome"]})
+    >>> encoder = TableEncoder().fit(table)
+    >>> encoder.categories_
+    {'town': ['rome', 'oslo']}
+    >>> encoder.transform([{"size": 2, "town": "Oslo"}, {"size": None, "town": "Bern"}])
+    array([[ 2.,  1.],
+           [nan, -1.]])
+    """
+
+    @fresh_fit
+    def fit(self, X: Any, y: Any = None) -> TableEncoder:
+        """Learn the kind of each column of a data frame or 2-D array. `y` is not used."""
+        X = self._table(X, reset=True)
+        self._labels = [x if isinstance(x, str | int) else str(x) for x in _labels(X)]
+        if _is_numeric_array(X):  # which may be a memory map, and is not read
+            self._specs = [numbers_spec() for _ in self._labels]
+        else:
+            if X.shape[1] == 1:
+                check_separated(next(columns(X)), self._labels[0])
+            self._specs = [infer(*pair) for pair in zip(columns(X), self._labels, strict=True)]
+        self.kinds_ = np.array([spec["kind"] for spec in self._specs], dtype=object)
+        self._digest = _digest(self._specs)  # equal for encoders that give the same matrix
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The matrix, of shape (n_samples, n_features_out), in float64."""
+        check_is_fitted(self)
+        X = self._table(from_records(X, getattr(self, "feature_names_in_", None)), reset=False)
+        return np.array(self._encode(X), dtype=np.float64, copy=True)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the matrix's columns. Those of a date or a text end in ``_part``."""
+        check_is_fitted(self)
+        check_input_features(self, input_features)
+        if input_features is None:
+            unnamed = [f"x{index}" for index in range(self.n_features_in_)]
+            input_features = getattr(self, "feature_names_in_", unnamed)
+        pairs = zip(input_features, self._specs, strict=True)
+        return np.array([name + end for name, spec in pairs for end in _endings(spec)], object)
+
+    @property
+    def categories_(self) -> dict[str, list[str]]:
+        """The levels of each categorical column of the output."""
+        specs = [spec for spec in self._specs for _ in _endings(spec)]
+        pairs = zip(self.get_feature_names_out(), specs, strict=True)
+        return {name: list(spec["levels"]) for name, spec in pairs if "levels" in spec}
+
+    @property
+    def _is_categorical(self) -> np.ndarray:
+        """For each column of the output, whether it holds the numbers of levels."""
+        return np.array(["levels" in spec for spec in self._specs for _ in _endings(spec)])
+
+    @property
+    def _output_labels(self) -> list[Any]:
+        """For each column of the output, the name or position of the column that it comes from."""
+        pairs = zip(self._labels, self._specs, strict=True)
+        return [label for label, spec in pairs for _ in _endings(spec)]
+
+    @property
+    def _passes_through(self) -> bool:
+        """Whether all columns are numbers, so that the matrix is the table itself."""
+        return all(spec["kind"] == "number" for spec in self._specs)
+
+    def _table(self, X: Any, *, reset: bool) -> Any:
+        check_eager(X)
+        if not is_frame(X):
+            X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self, input_name="X")
+        if not X.shape[1]:
+            raise ValueError("X has no columns. Give at least one.")
+        check_features(self, X.shape[1], column_names(X), reset=reset)
+        return X
+
+    def _encode(self, X: Any) -> np.ndarray:
+        """The matrix for a table with the fitted columns. An array of numbers is not copied."""
+        if _is_numeric_array(X) and self._passes_through:
+            _check_no_infinity(X, self._labels)
+            return X
+        widths = [len(_endings(spec)) for spec in self._specs]
+        matrix, start = np.empty((X.shape[0], sum(widths))), 0
+        for column, name, spec, width in zip(
+            columns(X), self._labels, self._specs, widths, strict=True
+        ):
+            values = _ENCODE[spec["kind"]](column, name, spec)
+            matrix[:, start : start + width] = values.reshape(len(matrix), width)
+            start += width
+        _check_no_infinity(matrix, self._output_labels)
+        return matrix
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.categorical = True
+        return tags
+
+
+def _labels(X: Any) -> list[Any]:
+    return column_names(X) or list(range(X.shape[1]))
+
+
+def _is_numeric_array(X: Any) -> bool:
+    return isinstance(X, np.ndarray) and X.dtype.kind in "biuf"
+
+
+def _endings(spec: Spec) -> list[str]:
+    """What each of a column's outputs adds to its name."""
+    if spec["kind"] == "text":
+        return [f"_{index}" for index in range(spec["projection"].shape[1])]
+    return [f"_{part}" for part in spec["parts"]] if spec["kind"] == "date" else [""]
+
+
+def _digest(specs: list[Spec]) -> str:
+    digest = hashlib.sha256()
+    for spec in specs:
+        digest.update(
+            spec["projection"].tobytes() if "projection" in spec else ascii(spec).encode()
+        )
+    return digest.hexdigest()
+
+
+def _check_no_infinity(matrix: np.ndarray, names: Any) -> None:
+    size = max(1, _CHUNK_VALUES // matrix.shape[1])
+    for start in range(0, len(matrix), size) if matrix.dtype.kind == "f" else ():
+        if (infinite := np.isinf(matrix[start : start + size])).any():
+            row, column = np.argwhere(infinite)[0]
+            raise ValueError(
+                f"Input X contains infinity, first in row {start + row}, column "
+                f"{names[column]!r}. Replace it with NaN, which stands for a missing value."
+            )
+
+
+def _numbers(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
+    kind = column.dtype.kind
+    if kind == "c":
+        raise ValueError(f"Complex data not supported, but the column {name!r} of X holds some.")
+    if kind == "m":
+        column = column.dt.total_seconds()
+    if kind in "biufm":
+        if isinstance(column.dtype, np.dtype):
+            return column.to_numpy()
+        return column.to_numpy(np.float64, na_value=np.nan)
+    if spec["empty"]:  # nothing was learned from it, not even its kind
+        return np.full(len(column), np.nan)
+    cells = Cells.of(column, name)
+    numbers = cells.numbers(spec["decimal"])
+    _check_all_read(cells, np.isnan(numbers), name, spec, "a number")
+    return numbers[cells.codes]
+
+
+def _check_all_read(cells: Cells, unread: np.ndarray, name: Any, spec: Spec, wanted: str) -> None:
+    if (unread := unread & ~cells.missing(set(spec["strays"]))).any():
+        row, text = cells.first_row(unread)
+        raise ValueError(
+            f"The column {name!r} of X held {spec['kind']}s in fit, but row {row} holds "
+            f"{text!r:.60}. Give {wanted}, or a missing value. If the column holds labels, convert "
+            "it with astype('category') before fit."
+        )
+
+
+def _levels(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
+    cells, levels, keep_case = Cells.of(column, name), spec["levels"], spec["keep_case"]
+    codes = [levels.get(level_of(text, keep_case=keep_case), -1) for text in cells.texts]
+    return np.array(codes)[cells.codes]
+
+
+def _dates(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
+    if column.dtype.kind == "M":
+        times = times_of(column)
+    else:
+        cells = Cells.of(column, name)
+        times = np.full(len(cells.texts), np.datetime64("NaT", "ms"))
+        present = ~cells.missing(set(spec["strays"]))
+        times[present] = parse_dates(cells.texts[present], spec["order"])
+        _check_all_read(cells, np.isnat(times), name, spec, "a date such as 2024-01-31")
+        times = times[cells.codes]
+    parts = np.column_stack([PARTS[part](times) for part in spec["parts"]])
+    parts[:, 0] -= spec["origin"]
+    parts[np.isnat(times)] = np.nan
+    return parts
+
+
+def _words(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
+    cells = Cells.of(column, name)
+    return project_words(cells.texts, spec["projection"])[cells.codes]
+
+
+_ENCODE = {"number": _numbers, "category": _levels, "date": _dates, "text": _words}

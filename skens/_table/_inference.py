@@ -1,0 +1,163 @@
+"""Decide what a column holds. The result is a plain dict, which a fitted encoder stores."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from skens._checks import preview
+from skens._table._cells import Cells, case_matters, level_of
+from skens._table._dates import ORDERS, PARTS, TIME_TYPE, parse_dates
+from skens._table._words import fit_words
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Spec = dict[str, Any]
+
+MOST_LEVELS = 10_000
+_FEW_LEVELS = 32  # up to which even a level of one row is kept
+_LEAST_READ = 0.9  # the share of rows that must be numbers or dates, for the rest to be strays
+_LEAST_DISTINCT = 10  # numbers or dates, for that; fewer may be levels, as in 0, 1, 2, 3+
+_LEADING_ZERO = re.compile(r"0\d+")
+_SEPARATORS = (";", "\t", "|", ",", " ")
+
+
+def infer(column: pd.Series, name: Any) -> Spec:
+    """The kind of a column, and all that is needed to encode it."""
+    kind, declared = column.dtype.kind, column.dtype.name == "category"
+    if kind in "biufmc":
+        return numbers_spec(empty=bool(column.isna().all()))
+    if kind == "M":
+        return _date(times_of(column), None, [])
+    cells = Cells.of(column, name)
+    if not cells.counts()[cells.texts != ""].any():
+        return numbers_spec(empty=True)
+    if not declared and (spec := _as_numbers(cells, name) or _as_dates(cells, name)):
+        return spec
+    return _as_levels(cells, name, declared)
+
+
+def times_of(column: pd.Series) -> np.ndarray:
+    """A column of dates as times in UTC."""
+    import pandas as pd
+
+    if not isinstance(column.dtype, np.dtype):
+        column = pd.to_datetime(column, utc=True).dt.tz_localize(None)
+    return column.to_numpy(TIME_TYPE, na_value=np.datetime64("NaT", "ms"))
+
+
+def _strays(cells: Cells, read: np.ndarray) -> np.ndarray | None:
+    """Which texts are neither `read` nor missing, or None if they are too many to be mistakes."""
+    strays, counts = ~read & ~cells.missing(), cells.counts()
+    if not strays.any():
+        return strays if read.any() else None
+    mostly = counts[read].sum() >= _LEAST_READ * counts[read | strays].sum()
+    return strays if mostly and read.sum() >= max(_LEAST_DISTINCT, 2 * strays.sum()) else None
+
+
+def _warn_of_strays(cells: Cells, strays: np.ndarray, name: Any, what: str) -> list[str]:
+    if strays.any():
+        row, text = cells.first_row(strays)
+        header = " If that is a header, skip the lines above it with skiprows=." * (row < 5)
+        warnings.warn(
+            f"The column {name!r} of X holds {what}, but also {preview(cells.texts[strays])}, "
+            f"which count as missing values; the first is {text!r} in row {row}. Correct them, or "
+            f"name them in read_csv's na_values=.{header}",
+            stacklevel=2,
+        )
+    return cells.texts[strays].tolist()
+
+
+def _as_numbers(cells: Cells, name: Any) -> Spec | None:
+    if any(map(_LEADING_ZERO.fullmatch, cells.texts)):  # as in postal codes
+        return None
+    commas = np.array(["," in text for text in cells.texts])
+    read = {mark: ~np.isnan(cells.numbers(mark)) for mark in (".," if commas.any() else ".")}
+    decimal = max(read, key=lambda mark: read[mark].sum())
+    if (strays := _strays(cells, read[decimal])) is None:
+        return None
+    if (commas := commas & read[decimal]).any() and read["."].sum() == read[","].sum():
+        warnings.warn(
+            f"The comma in the column {name!r} of X, as in {cells.first_row(commas)[1]!r}, may "
+            "mark decimals or thousands, and is read as thousands. Settle it with read_csv's "
+            "decimal= or thousands=.",
+            stacklevel=2,
+        )
+    return numbers_spec(decimal=decimal, strays=_warn_of_strays(cells, strays, name, "numbers"))
+
+
+def numbers_spec(**details: Any) -> Spec:
+    """The description of a column of numbers."""
+    return {"kind": "number", "decimal": ".", "strays": [], "empty": False, **details}
+
+
+def _as_dates(cells: Cells, name: Any) -> Spec | None:
+    present = ~cells.missing()
+    times = {order: np.full(len(present), np.datetime64("NaT", "ms")) for order in ORDERS}
+    for order, found in times.items():
+        found[present] = parse_dates(cells.texts[present], order)
+        if order is None and not np.isnat(found[present]).any():
+            break
+    n_read = {order: int((~np.isnat(found)).sum()) for order, found in times.items()}
+    order = max(ORDERS, key=n_read.__getitem__)
+    if (strays := _strays(cells, ~np.isnat(times[order]))) is None:
+        return None
+    differs = times["day first"].view(np.int64) != times[order].view(np.int64)
+    if order == "month first" and n_read["day first"] == n_read[order] and differs.any():
+        warnings.warn(
+            f"The dates in the column {name!r} of X, such as {cells.first_row(differs)[1]!r}, may "
+            "have the day or the month first, and are read with the month first. Settle it with "
+            "read_csv's parse_dates= and dayfirst=.",
+            stacklevel=2,
+        )
+    return _date(times[order][cells.codes], order, _warn_of_strays(cells, strays, name, "dates"))
+
+
+def _date(times: np.ndarray, order: str | None, strays: list[str]) -> Spec:
+    times = times[~np.isnat(times)]
+    parts = [part for part, of in PARTS.items() if part == "days" or len(set(of(times))) > 1]
+    # Counted from the middle of the data, days keep their fractions in float32.
+    origin = float(np.median(PARTS["days"](times)).round()) if len(times) else 0.0
+    return {"kind": "date", "order": order, "strays": strays, "parts": parts, "origin": origin}
+
+
+def _as_levels(cells: Cells, name: Any, declared: bool) -> Spec:
+    keep_case = case_matters(cells.texts)
+    counts: Counter[str] = Counter()
+    for text, count in zip(cells.texts, cells.counts().tolist(), strict=True):
+        counts[level_of(text, keep_case=keep_case)] += count
+    counts = +counts
+    least = 1 if len(counts) <= _FEW_LEVELS else 2
+    kept = sorted((x for x in counts if counts[x] >= least), key=lambda x: (-counts[x], x))
+    distinct = len(counts) > max(_FEW_LEVELS, (counts.total() - counts[""]) / 2)
+    is_prose = distinct and not declared and _has_words(cells.texts)
+    if is_prose and (projection := fit_words(cells.texts[:-1])) is not None:
+        return {"kind": "text", "projection": projection}
+    levels = {level: code for code, level in enumerate(kept[:MOST_LEVELS])}
+    return {"kind": "category", "levels": levels, "keep_case": keep_case}
+
+
+def _has_words(texts: np.ndarray) -> bool:
+    return sum(" " in text for text in texts) > len(texts) / 2
+
+
+def check_separated(column: pd.Series, name: Any) -> None:
+    """Refuse a table's only column if it holds whole lines of a file."""
+    lines = [line for line in column[:100] if isinstance(line, str)]
+    for separator in _SEPARATORS if lines else ():
+        counts = [line.count(separator) for line in lines]
+        in_header = str(name).count(separator)
+        if separator in ", ":  # which plain text has too
+            found = in_header > 1 and np.median(counts) == in_header
+        else:
+            found = in_header > 0 if isinstance(name, str) else min(counts) == max(counts) > 0
+        if found:
+            raise ValueError(
+                f"X has only the column {name!r:.60}, with values such as {lines[0]!r:.60}. The "
+                f"file probably has another separator: read it with sep={separator!r}."
+            )
