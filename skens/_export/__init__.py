@@ -24,7 +24,8 @@ def to_torch(estimator: Any) -> nn.Module:
     -------
     torch.nn.Module
         An independent copy, on the CPU and in evaluation mode. It takes a tensor or a dict of
-        tensors, and gives what `predict_proba` gives, or a regressor's `predict`.
+        tensors, and gives what `predict_proba` gives, or a regressor's `predict`. For a table with
+        categories, dates or text, the tensor is ``estimator.encoder_.transform(X)``.
 
     Raises
     ------

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from skens.nets import MLP
+from skens.nets import MLP, TableEmbedding
+from skens.nets._embedding import embed_stacked
 
 _ELEMENTWISE = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus),
@@ -42,7 +43,8 @@ def dense_design(module: nn.Module) -> str | None:
             return None
     layers = _layers(module)
     known = layers and type(layers[0]) is nn.Linear and all(map(_stacks, layers))
-    return repr(module) if known else None
+    shapes = [(name, tensor.shape) for name, tensor in module.state_dict().items()]
+    return f"{module!r} {shapes}" if known else None
 
 
 class DenseStack(nn.Module):
@@ -54,13 +56,16 @@ class DenseStack(nn.Module):
     def __init__(self, modules: Sequence[Any]) -> None:
         super().__init__()
         self.layers = nn.Sequential()
+        embedded = type(modules[0]) is MLP and hasattr(modules[0], "input_embedding")
+        if embedded:
+            self.layers.append(_Embeddings([module.input_embedding for module in modules]))
         for same in zip(*map(_layers, modules), strict=True):
             if type(same[0]) in _ALONG_OUTPUTS:
                 same[0].dim = -1
             self.layers.append(_Linears(same) if type(same[0]) is nn.Linear else same[0])
         for name in ("input_shift", "input_scale"):
             values = None
-            if type(modules[0]) is MLP:
+            if type(modules[0]) is MLP and not embedded:
                 values = torch.stack([getattr(m, name) for m in modules])[:, None]
                 values = values[0].clone() if (values == values[0]).all() else values
             self.register_buffer(name, values)
@@ -72,6 +77,22 @@ class DenseStack(nn.Module):
         if self.input_shift is not None:
             x = (x.to(self.input_shift.dtype) - self.input_shift) / self.input_scale
         return self.layers(x)
+
+
+class _Embeddings(nn.Module):
+    def __init__(self, layers: Sequence[TableEmbedding]) -> None:
+        super().__init__()
+        self.names, self.count = list(layers[0].state_dict()), len(layers)
+        for name in self.names:
+            values = torch.stack([getattr(layer, name).detach() for layer in layers])
+            if isinstance(getattr(layers[0], name), nn.Parameter):
+                self.register_parameter(name, nn.Parameter(values))
+            else:
+                self.register_buffer(name, values)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        tensors = {name: getattr(self, name) for name in self.names}
+        return embed_stacked(x.t().expand(self.count, -1, -1), 0.0, tensors).transpose(1, 2)
 
 
 class _Linears(nn.Module):

@@ -21,7 +21,7 @@ from torch import nn
 
 from skens._export._calibration import calibrator_module
 from skens._export._combiner import combiner_module
-from skens._export._nets import SkorchNet, check_net, design, like_nets, scores_of
+from skens._export._nets import SkorchNet, check_net, design, encodings, like_nets, scores_of
 from skens._export._parts import Formula, SideBySide, check_not_overridden, refusal
 from skens._export._sklearn import linear_module
 from skens._export._transformers import (
@@ -73,7 +73,7 @@ def predictor(estimator: Any, *, as_member: bool = False) -> Steps:
             nn.Sequential(*predictor(own.estimator), calibrator_module(estimator, own))
             for own in estimator.calibrated_classifiers_
         ]
-        return [SideBySide(folds), Formula(_mean_of_members, len(folds))]
+        return [_on_one_input(estimator, folds), Formula(_mean_of_members, len(folds))]
     if (module := linear_module(estimator)) is None:
         raise refusal(
             estimator,
@@ -116,8 +116,27 @@ def _pipeline(pipeline: Pipeline, methods: list[str], *, as_member: bool | None)
     for name, step in named:
         with _within(f"step {name!r}"):
             last = as_member is not None and name == named[-1][0]
-            steps += predictor(step, as_member=bool(as_member)) if last else _transformer(step)
+            own = predictor(step, as_member=bool(as_member)) if last else _transformer(step)
+            if steps and encodings(nn.Sequential(*own)) != {None}:
+                raise refusal(
+                    step,
+                    "it encodes categories, dates or text, which the steps before it can't pass on "
+                    "in a tensor",
+                    "Export it without them, and give it its encoder_'s matrix",
+                )
+            steps += own
     return steps
+
+
+def _on_one_input(estimator: Any, parts: list[Any]) -> nn.Module:
+    """The parts side by side, which must all take the same matrix for a table."""
+    if len(set().union(*map(encodings, parts))) > 1:
+        raise refusal(
+            estimator,
+            "its parts encode the table's categories, dates or text in different ways",
+            "Export them one by one, or encode those columns before it",
+        )
+    return SideBySide(parts)
 
 
 def _transformer(step: Any) -> Steps:
@@ -141,6 +160,9 @@ def _branches(step: ColumnTransformer) -> Iterator[nn.Module]:
             steps: Steps = [columns_module(step.n_features_in_, positions(step, columns))]
             with _within(f"transformer {name!r}"):
                 steps += _transformer(part)
+                if encodings(nn.Sequential(*steps)) != {None}:
+                    why = "it encodes categories, dates or text inside a ColumnTransformer"
+                    raise refusal(part, why, "Export it alone, and give it its encoder_'s matrix")
             if (weight := (step.transformer_weights or {}).get(name)) is not None:
                 steps.append(Formula(torch.mul, other=[float(weight)]))
             yield nn.Sequential(*steps)
@@ -180,8 +202,11 @@ def _table(ensemble: Any) -> Steps:
         if kind is not None:
             parts.append(like_nets(list(map(_unwrapped, models.values())), scores=False))
     if not getattr(ensemble, "_kept_folds", None):
-        return [SideBySide(parts)]
-    return [SideBySide(parts), Formula(_mean_of_folds, columns=_columns_by_fold(ensemble))]
+        return [_on_one_input(ensemble, parts)]
+    return [
+        _on_one_input(ensemble, parts),
+        Formula(_mean_of_folds, columns=_columns_by_fold(ensemble)),
+    ]
 
 
 def _design(member: Any) -> Any:

@@ -44,6 +44,9 @@ class Nets(Part):
         self.members: Any = DenseStack(modules) if self.stacked else nn.ModuleList(modules)
         self.kinds = getattr(nets[0], "input_kinds_", None)
         self.width = getattr(nets[0], "n_features_in_", None)
+        self.encoding = None  # what tells its encoder from others, if that changes the table
+        if hasattr(nets[0], "encoder_") and not (encoder := nets[0].encoder_)._passes_through:
+            self.width, self.encoding = len(encoder.get_feature_names_out()), encoder._digest
 
     def forward(self, X: Any) -> torch.Tensor:
         """The outputs, in the type that follows."""
@@ -93,12 +96,18 @@ def check_net(net: NeuralNet, methods: Sequence[str] = ()) -> None:
             )
 
 
+def encodings(part: nn.Module) -> set[str | None]:
+    """The encoders whose matrices the nets inside an exported part take; None for plain numbers."""
+    return {each.encoding for each in part.modules() if isinstance(each, Nets)} or {None}
+
+
 def design(net: NeuralNet) -> Any:
     """All that nets must share to go through one part."""
     own = id(net) if callable(net.predict_nonlinearity) else None
     module = _module_of(net)
     reading = net.input_kinds_, float_type(module), getattr(net, "n_features_in_", None)
-    return own, net.head_, reading, hasattr(net, "target_scale_"), dense_design(module)
+    encoding = net.encoder_._digest if hasattr(net, "encoder_") else None
+    return own, net.head_, reading, encoding, hasattr(net, "target_scale_"), dense_design(module)
 
 
 def like_nets(nets: Sequence[NeuralNet], *, scores: bool) -> nn.Module:

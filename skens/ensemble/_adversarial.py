@@ -22,7 +22,7 @@ from skens.nets._tensors import tensors_in, with_tensors
 _PARAMETERS = """
 epsilon : float, default=0.01
     How far each feature is moved, as a share of its range in the training data. Integers that the
-    module needs, such as indices, are not moved.
+    module needs, such as indices, are not moved; nor are a table's categories and missing values.
 clip : bool or (low, high), default=False
     Bounds for the moved inputs. True keeps each feature within its training range.
 """
@@ -70,23 +70,25 @@ class _Attack(Plan):
             clean.sum(), movable, retain_graph=True, materialize_grads=True
         )
         for (index, (low, high)), slope in zip(self.bounds.items(), slopes, strict=True):
-            moved = parts[index].detach() + self.epsilon * (high - low) * slope.sign()
+            moved = parts[index].detach() + self.epsilon * (high - low).clamp(min=0) * slope.sign()
             limits = (low, high) if self.clip is True else self.clip
-            parts[index] = moved.clamp(*limits) if limits else moved
+            parts[index] = torch.where(slope != 0, moved.clamp(*limits), moved) if limits else moved
         return clean + step.loss(step.forward(with_tensors(step.X, parts)))
 
 
 def _widened(bounds: Bounds | None, x: torch.Tensor) -> Bounds:
     """Each feature's least and greatest value, with the batch `x` taken in."""
+    # A missing value has no gradient, and so never moves.
+    least, most = torch.where(x.isnan(), torch.inf, x), torch.where(x.isnan(), -torch.inf, x)
     if bounds is None:
-        return x.amin(0), x.amax(0)
+        return least.amin(0), most.amax(0)
     low, high = bounds
     # Along an axis whose length differs by batch, as in padded series, the features are the same.
     ragged = [axis for axis, size in enumerate(low.shape) if size != x.shape[axis + 1]]
     if ragged:
         low, high = low.amin(ragged, keepdim=True), high.amax(ragged, keepdim=True)
     axes = [0, *(axis + 1 for axis in ragged)]
-    return low.minimum(x.amin(axes, True)[0]), high.maximum(x.amax(axes, True)[0])
+    return low.minimum(least.amin(axes, True)[0]), high.maximum(most.amax(axes, True)[0])
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_classifier
-from sklearn.metrics import accuracy_score, r2_score
 
 from skens._checks import check_option, is_number
 from skens.ensemble._combining import CombiningClassifier
@@ -27,7 +25,7 @@ resample : {"fit", "batch"}, default="fit"
     "fit" keeps one draw for the whole training. "batch" draws with replacement inside each batch
     instead, so that in time a member sees all its rows.
 oob_score : bool, default=False
-    Whether to score each row by the members that did not draw it.
+    Whether to score each row by the members that neither drew it nor stopped on it.
 """
 _ATTRIBUTES = """
 estimators_samples_ : list of ndarray
@@ -50,6 +48,10 @@ class _Draw(Plan):
     size: float
     replace: bool
     resample_batches: bool
+
+    @property
+    def least_rows(self) -> int:
+        return int(self.size) if is_number(self.size, integer=True) and not self.replace else 1
 
     def rows(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         size = self.size if is_number(self.size, integer=True) else round(self.size * len(rows))
@@ -114,23 +116,18 @@ class _Bagging(Standalone):
             )
         values = np.full((len(data), self._n_outputs), np.nan)
         values[scored] = self._combine(table[scored])
-        weights = None if data.weights is None else data.weights[scored]
-        metric = accuracy_score if is_classifier(self) else r2_score
-        predicted = self._decide(values[scored])
-        self.oob_score_ = metric(data.labels[scored], predicted, sample_weight=weights)
-        if is_classifier(self):
-            self.oob_decision_function_ = values
-        else:
-            self.oob_prediction_ = self._decide(values)
+        self._report_scores("oob", values, data)
 
     def _out_of_bag_table(self, crew: Crew) -> Any:
-        """The members' table, with NaN where a member drew the row."""
+        """The members' table, with NaN where a member drew the row or chose its epoch by it."""
         n_rows, blocks = len(crew.data), []
         for own in self._nets_of:
             total, count = np.zeros((n_rows, self._n_outputs)), np.zeros((n_rows, 1))
             for index in own:
-                if len(rows := np.setdiff1d(np.arange(n_rows), self._samples[index])):
-                    total[rows] += self._output(self.estimators_[index], crew.data.inputs, rows)
+                member = self.estimators_[index]
+                used = [self._samples[index], getattr(member, "held_out_rows_", [])]
+                if len(rows := np.setdiff1d(np.arange(n_rows), np.concatenate(used))):
+                    total[rows] += self._output(member, crew.data.inputs, rows)
                     count[rows] += 1
             blocks.append(total / np.where(count > 0, count, np.nan))
         return np.hstack(blocks)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import warnings
+import zlib
 from abc import abstractmethod
 from collections import Counter
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import get_tags
 
 from skens._checks import (
@@ -33,10 +35,12 @@ from skens.ensemble._templates import (
     read_templates,
     warn_of_unused_settings,
 )
+from skens.nets import MLP, SoftTree
 from skens.nets._base import BaseNet
 from skens.nets._cache import forget
 from skens.nets._data import Data, read_data
 from skens.nets._divergence import undone_on_error
+from skens.nets._inputs import Inputs
 from skens.nets._seeds import draw_seeds
 
 Self = TypeVar("Self", bound="BaseEnsemble")
@@ -136,6 +140,9 @@ class BaseEnsemble(FittedEnsemble):
         nets = [template.estimator for template in templates]
         rigid = any(isinstance(net, BaseNet) and net._sizes_module() for net in nets)
         data.inputs.check_features(self, reset=True, rigid=rigid)
+        if any(isinstance(net, BaseNet) and net._encodes(data.inputs) for net in nets):
+            data.inputs.encoder = getattr(earlier, "encoder_", None)
+            self.encoder_ = data.table_encoder()
         self._task, self._n_outputs = data.task, data.n_outputs
         self._y_form = (data.labels.ndim, data.labels.dtype)
         if data.classes is not None:
@@ -148,6 +155,7 @@ class BaseEnsemble(FittedEnsemble):
         try:
             with crew:
                 table = self._fit_members(crew, earlier)
+                self._score_held_out_rows(data, earlier)
         except KeyboardInterrupt as interrupt:
             if not crew.reasons or (note := self._salvage(crew, earlier)) is None:
                 raise
@@ -158,6 +166,37 @@ class BaseEnsemble(FittedEnsemble):
             ) from interrupt
         self._note_path(crew, earlier)
         return table
+
+    def _score_held_out_rows(self, data: Data, earlier: Any) -> None:
+        """Set the `oof_` attributes, if all members stopped on rows of this data."""
+        self._y_digest = zlib.crc32(np.ascontiguousarray(data.y).data)
+        if not all(hasattr(member, "held_out_rows_") for member in self.estimators_):
+            return
+        if earlier is not None and not (
+            hasattr(earlier, "oof_score_") and earlier._y_digest == self._y_digest
+        ):
+            return  # the members that the warm start keeps held out rows of other data
+        values = self._held_out_predictions(data.inputs)
+        self._report_scores("oof", values, data)
+
+    def _held_out_predictions(self, inputs: Inputs) -> np.ndarray:
+        """The predictions for the rows that all members held out, and NaN for the others."""
+        values = np.full((len(inputs), self._n_outputs), np.nan)
+        rows = self.estimators_[0].held_out_rows_
+        values[rows] = self._predict(inputs, rows)
+        return values
+
+    def _report_scores(self, prefix: str, values: np.ndarray, data: Data) -> None:
+        """Keep predictions for the training rows, NaN where there is none, and their score."""
+        scored = ~np.isnan(values).all(axis=1)
+        weights = None if data.weights is None else data.weights[scored]
+        metric = accuracy_score if is_classifier(self) else r2_score
+        score = metric(data.labels[scored], self._decide(values[scored]), sample_weight=weights)
+        setattr(self, f"{prefix}_score_", score)
+        if is_classifier(self):
+            setattr(self, f"{prefix}_decision_function_", values)
+        else:
+            setattr(self, f"{prefix}_prediction_", self._decide(values))
 
     def _salvage(self, crew: Crew, earlier: Any) -> str | None:
         """After Ctrl-C, make an ensemble of what has been trained.
@@ -209,6 +248,8 @@ class BaseEnsemble(FittedEnsemble):
                 "partial_fit was interrupted. The ensemble can predict, but its members have had "
                 "only a part of this training."
             ) from interrupt
+        for name in [name for name in vars(self) if name.startswith("oof_")]:
+            delattr(self, name)  # the members have changed, and may have seen those rows
         self._note_path(crew, None)
 
     def _check_params(self) -> None:
@@ -267,8 +308,14 @@ class BaseEnsemble(FittedEnsemble):
         tags = super().__sklearn_tags__()
         others = self._other_estimators()
         inputs = [get_tags(estimator).input_tags for estimator in others]
-        no_nets = len(others) == max(1, len(self._listed()))
+        given = list(self._listed().values()) or [self.estimator]
         tags.input_tags.sparse = all(each.sparse for each in inputs)
-        tags.input_tags.allow_nan = no_nets and all(each.allow_nan for each in inputs)
+        tags.input_tags.allow_nan = all(map(_allows_nan, given))
         tags.input_tags.three_d_array = not others
         return tags
+
+
+def _allows_nan(given: Any) -> bool:
+    if isinstance(given, BaseEstimator):
+        return bool(get_tags(given).input_tags.allow_nan)
+    return given is None or given is MLP or given is SoftTree or given == "drop"

@@ -59,6 +59,8 @@ class Boost(Plan):
     rate: float
     finished: Finished
 
+    hold_out = "same"  # on any other rows, the members before it have fitted the noise
+
     def start(self, step: Step) -> torch.Tensor:
         """F₀ plus the finished members, as the step's scores."""
         init = _for_head(self.init, step.head).to(step.output.device)

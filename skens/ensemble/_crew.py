@@ -16,6 +16,7 @@ from skens.ensemble._devices import listed_devices
 from skens.ensemble._restart import Restart
 from skens.ensemble._templates import Template
 from skens.nets._data import Data
+from skens.nets._hold_out import Fold
 from skens.nets._plan import Plan
 from skens.nets._precision import check_precision
 from skens.nets._seeds import derive, draw_seeds
@@ -110,6 +111,8 @@ class Crew:
         (seed,) = draw_seeds(self._random_state(index, fold), 1)
         job = Job(name, estimator, id(template.estimator), seed, plan, rows, index=index, fold=fold)
         job.partial, job.precision = self.partial, self._precision
+        own_rows = plan.hold_out == "other" and not plan.together
+        job.hold_out = Fold(self._seed, index if own_rows else 0)
         return job
 
     def check_plan(self, estimator: Any, plan: Plan) -> None:
@@ -195,13 +198,17 @@ def _check_can_mix(templates: list[Template], value: Any) -> None:
 
 def _follow_changes(member: NeuralNet, template: NeuralNet) -> None:
     """Give a fitted member the settings that were changed on the ensemble's net since."""
-    own = member.get_params(deep=False)
     for name, value in template.get_params(deep=False).items():
         plain = value is None or isinstance(value, int | float | str | type)
         swapped = name == "criterion" and value is torch.nn.NLLLoss  # for log-probabilities
-        if not plain or swapped or name.startswith(_SET_PER_MEMBER) or own.get(name, ...) == value:
+        same = getattr(member, name, ...) == value if plain else True
+        if same or swapped or name.startswith(_SET_PER_MEMBER):
             continue
-        if name.startswith(("module", "criterion")) or name == "optimizer" or value == "auto":
+        if (
+            name.startswith(("module", "criterion", "encode"))
+            or name == "optimizer"
+            or value == "auto"
+        ):
             raise ValueError(
                 f"The net's {name}={value!r} has changed since fit, but partial_fit can't apply "
                 "that to fitted members. Set it back, or call fit."

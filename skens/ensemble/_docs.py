@@ -13,7 +13,8 @@ from skens._docs import Class
 
 _NET = """
 estimator : skorch net or torch module (class or instance), optional
-    What the members are made from. By default an MLP that is sized from the data.
+    What the members are made from. By default an MLP that takes a raw table, is sized from the
+    data, and stops by itself.
 """
 _COUNT = """
 n_estimators : int, default=10
@@ -82,6 +83,10 @@ vectorized_ : bool
     Whether all members were trained on the stacked path.
 fallback_reason_ : str or None
     Why they were not.
+encoder_ : TableEncoder
+    The encoder that the members share, if they encode their input.
+oof_score_ : float
+    If the members stop by themselves: the accuracy or R² on the rows that they held out.
 n_features_in_ : int
     The length of the second axis of `X`, if it has one.
 feature_names_in_ : ndarray of shape (n_features_in_,)
@@ -90,6 +95,12 @@ feature_names_in_ : ndarray of shape (n_features_in_,)
     "classes": """
 classes_ : ndarray of shape (n_classes,)
     The labels, sorted. For multi-label `y`, the numbers of its columns.
+oof_decision_function_ : ndarray of shape (n_samples, n_classes)
+    The probabilities behind `oof_score_`, with NaN for rows that no member held out.
+""",
+    "values": """
+oof_prediction_ : ndarray of shape (n_samples,) or (n_samples, n_outputs)
+    The predictions behind `oof_score_`, with NaN for rows that no member held out.
 """,
     "combiner_": """
 combiner_ : estimator or None
@@ -126,7 +137,7 @@ def leaf(parameters: str = "", *attributes: str) -> Callable[[Class], Class]:
             ],
             "Attributes": [
                 _PARTS["attributes"],
-                _PARTS["classes"] * classifies,
+                _PARTS["classes" if classifies else "values"],
                 _PARTS["combiner_"] * ("combiner" in names),
                 *attributes,
             ],

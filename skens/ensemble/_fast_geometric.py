@@ -29,6 +29,10 @@ lr_min : float, optional
 """
 
 
+class _FirstTraining(Plan):
+    hold_out = None  # the cycles would go on from its best epoch, and undo the stop
+
+
 @dataclass
 class _Triangles(Plan):
     count: int
@@ -36,6 +40,7 @@ class _Triangles(Plan):
     lr_max: float | None
     lr_min: float | None
 
+    hold_out = None
     paused_callbacks = (LRScheduler, EarlyStopping)  # they have had their say in the first training
 
     def rates(self, lr: float) -> tuple[float, float]:
@@ -77,7 +82,7 @@ class _FastGeometric(OneNet):
         self._cycles(1).rates(lr)  # refused before any training
         crew.check_plan(net, plan)
         later = [self.cycle * (self.n_estimators - 0.5)] * len(teams)
-        first = crew.train(super()._start(crew, teams, Plan()), later=later)
+        first = crew.train(super()._start(crew, teams, _FirstTraining()), later=later)
         pairs = zip(first, teams, strict=True)
         return [crew.resumed(done.estimator, 0, plan, team.rows, team.fold) for done, team in pairs]
 

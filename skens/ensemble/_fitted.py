@@ -53,8 +53,7 @@ class FittedEnsemble(TransformerMixin, MemberParams, ABC):
     def _inputs(self, X: Any) -> Inputs:
         if "estimators_" not in vars(self):  # scikit-learn's own check builds all the tags first
             check_is_fitted(self, "estimators_")
-        inputs = Inputs(X, type(self).__name__)
-        inputs.check_features(self, reset=False)
+        inputs = Inputs.for_fitted(X, self)
         few = type(X) is np.ndarray and X.dtype.kind in "iuf" and 0 < X.size <= _FEW_VALUES
         if few and np.isfinite(X).all():
             inputs.values = X  # scikit-learn's check of them would take as long as the members
@@ -140,7 +139,8 @@ class FittedEnsemble(TransformerMixin, MemberParams, ABC):
         -------
         torch.nn.Module
             A copy in evaluation mode. It takes a tensor of inputs, and gives what `predict_proba`
-            gives, or a regressor's `predict`.
+            gives, or a regressor's `predict`. For a table with categories, dates or text, the
+            tensor is ``encoder_.transform(X)``.
         """
         from skens._export import to_torch
 

@@ -41,6 +41,7 @@ def make_folds(cv: Any, data: Data) -> list[Fold]:
     if not np.array_equal(np.sort(held_out), rows) or any(np.isin(b, a).any() for a, b in folds):
         raise ValueError(
             f"cv={cv!r:.80} does not partition the rows, so some would have no out-of-fold "
-            "prediction, or several. Use a splitter that holds each row out once, such as KFold."
+            "prediction, or several. Use a splitter that holds each row out once, such as KFold. "
+            "To stop members on later rows, give the net train_split=TimeSeriesSplit() instead."
         )
     return folds

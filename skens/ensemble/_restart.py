@@ -12,6 +12,7 @@ from skorch.callbacks import LoadInitState
 from torch import nn
 
 from skens._checks import preview
+from skens.nets._skorch import has_callback
 
 
 def check_reinitialize(reinitialize: Any) -> None:
@@ -35,8 +36,7 @@ def shared_start(estimator: Any) -> str | None:
         if isinstance(part, nn.Module) and (weights := list(part.parameters())):
             lazy = any(map(nn.parameter.is_lazy, weights))
             return None if lazy else f"The {name} is an instance"
-    items = estimator.callbacks if isinstance(estimator.callbacks, list | tuple) else ()
-    if any(isinstance(i[1] if isinstance(i, list | tuple) else i, LoadInitState) for i in items):
+    if has_callback(estimator, LoadInitState):
         return "The net has a LoadInitState callback"
     return None
 

@@ -16,6 +16,7 @@ from sklearn.frozen import FrozenEstimator
 
 import skens
 from skens._files import PARTIAL, replacing
+from skens._table._frames import column_names, columns, is_frame
 from skens.ensemble._fingerprint import IDLE, fingerprint
 from skens.ensemble._restart import Restart
 from skens.ensemble._templates import is_member_list
@@ -109,7 +110,7 @@ def _what_counts(ensemble: Any, data: Data) -> Iterator[tuple[str, Any]]:
     """All that the members depend on, by name."""
     yield "the ensemble", type(ensemble)
     X = data.inputs.source
-    yield "X", (list(X.columns), np.asarray(X)) if hasattr(X, "columns") else X
+    yield "X", (column_names(X), _column_digests(X)) if is_frame(X) else X
     yield "y", data.labels
     yield "sample_weight (with class_weight)", data.weights
     yield "groups", data.groups
@@ -128,6 +129,13 @@ def _what_counts(ensemble: Any, data: Data) -> Iterator[tuple[str, Any]]:
     yield "the version of skens", skens.__version__
     for package in ("torch", "skorch", "scikit-learn"):
         yield f"the version of {package}", version(package)
+
+
+def _column_digests(frame: Any) -> list[str]:
+    from pandas.util import hash_pandas_object
+
+    hashes = (hash_pandas_object(column, index=False) for column in columns(frame))
+    return [fingerprint(each.to_numpy()) for each in hashes]
 
 
 def _settings(estimator: Any, prefix: str) -> Iterator[tuple[str, Any]]:

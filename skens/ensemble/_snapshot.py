@@ -23,6 +23,8 @@ class _Restarts(Plan):
     count: int
     cycles_in_budget: int  # how many cycles the net's max_epochs are divided into
 
+    hold_out = None
+
     def check(self, net: NeuralNet) -> None:
         rivals = (LRScheduler, EarlyStopping)
         found = [

@@ -62,11 +62,12 @@ def stacked_outputs(
     rows = np.arange(len(inputs)) if rows is None else rows
     key = (str(device), *members)
     for places, stack in cached(owner, key, lambda: _stacks(members, inputs, rows, device)):
-        size = 1 if len(rows) == 1 else stack.chunk_size(inputs)
+        encoded = inputs.for_net(members[places.start])
+        size = 1 if len(rows) == 1 else stack.chunk_size(encoded)
         if size >= min(len(rows), _LEAST_CHUNK):
             # If X does not suit the module, each member's own error says it best.
             with contextlib.suppress(RuntimeError, IndexError):
-                outputs[places] = stack.outputs(inputs, rows, size, scores, moments)
+                outputs[places] = stack.outputs(encoded, rows, size, scores, moments)
     return outputs
 
 
@@ -136,7 +137,8 @@ def _stacks(
         if not snapshot.complete:
             continue
         snapshots.append(snapshot)
-        if stack := _stack(nets, inputs, np.resize(rows[:_TRIAL_ROWS], _TRIAL_ROWS), device):
+        trial_rows = np.resize(rows[:_TRIAL_ROWS], _TRIAL_ROWS)
+        if stack := _stack(nets, inputs.for_net(nets[0]), trial_rows, device):
             stacks.append((places, stack))
     return stacks, snapshots
 
@@ -169,7 +171,8 @@ def _design(net: Any, inputs: Inputs, device: Any) -> Any:
         settings = {key: _comparable(state[key]) for key in state.keys() - MODULE_STATE}
         layers.append((name, type(layer), settings))
     shapes = [(name, t.shape, t.dtype) for name, t in named_tensors(net.module_).items()]
-    reading = net.input_kinds_, loader_options(net, training=False)
+    encoding = net.encoder_._digest if hasattr(net, "encoder_") else None
+    reading = encoding, net.input_kinds_, loader_options(net, training=False)
     scaled = hasattr(net, "target_scale_")
     return layers, shapes, reading, net.head_, scaled, prediction_device(net, device)
 

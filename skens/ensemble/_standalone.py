@@ -185,6 +185,14 @@ class Standalone(BaseEnsemble):
                 table[rows] = np.hstack(own)
         return table
 
+    def _held_out_predictions(self, inputs: Inputs) -> np.ndarray:
+        """Each row's mean prediction by the members that held it out."""
+        total, counts = np.zeros((len(inputs), self._n_outputs)), np.zeros((len(inputs), 1))
+        for member in self.estimators_:
+            total[member.held_out_rows_] += self._output(member, inputs, member.held_out_rows_)
+            counts[member.held_out_rows_] += 1
+        return total / np.where(counts > 0, counts, np.nan)
+
     def _labels_of(self, estimator: Any) -> np.ndarray:
         """The labels of a member's columns: a frozen classifier's own, else the ensemble's."""
         if self._task == "multiclass" and isinstance(estimator, FrozenEstimator):

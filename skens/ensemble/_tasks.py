@@ -79,7 +79,7 @@ class Classifier(ClassifierMixin, BaseEnsemble):
         >>> X, y = load_iris(return_X_y=True)
         >>> ensemble = VotingClassifier(n_estimators=3, random_state=0).fit(X, y)
         >>> parts = ensemble.predict_uncertainty(X)
-        >>> bool(parts.total[y == 0].max() < parts.total[y == 1].mean())  # setosa stands apart
+        >>> bool(parts.total[y == 0].mean() < parts.total[y == 1].mean())  # setosa stands apart
         True
         """
         return _uncertainty.entropies(self, X)

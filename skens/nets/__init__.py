@@ -1,10 +1,12 @@
 """skorch nets with good defaults, and the modules that they size from the data."""
 
 from skens._public import publish as _publish
+from skens._table._encoder import TableEncoder
+from skens.nets._embedding import TableEmbedding
 from skens.nets._estimators import NetClassifier, NetRegressor
 from skens.nets._mlp import MLP
 from skens.nets._soft_tree import SoftTree
 
-__all__ = ["MLP", "NetClassifier", "NetRegressor", "SoftTree"]
+__all__ = ["MLP", "NetClassifier", "NetRegressor", "SoftTree", "TableEmbedding", "TableEncoder"]
 
 _publish(__name__)

@@ -3,41 +3,43 @@
 from __future__ import annotations
 
 import inspect
+from collections import OrderedDict
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from scipy import sparse
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
-from skorch.callbacks import ProgressBar
+from skorch.callbacks import EarlyStopping, ProgressBar
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from skens._checks import check_option, check_positive, fresh_fit, suggestion
 from skens._docs import Class
 from skens._interrupt import PartlyFitted, interruptible
-from skens._memory import check_fits
 from skens.nets import _defaults
-from skens.nets._batches import Batches
+from skens.nets._batches import Batches, changes_rows, picks_rows
 from skens.nets._data import Data, read_data
 from skens.nets._divergence import undone_on_error
+from skens.nets._embedding import TableEmbedding
 from skens.nets._head import Head
-from skens.nets._inputs import Inputs, one_axis_error
+from skens.nets._hold_out import Fold
+from skens.nets._inputs import Inputs
 from skens.nets._mlp import MLP, TabularModule
+from skens.nets._plan import cosine
 from skens.nets._predict import predict
 from skens.nets._probe import usual_criterion
 from skens.nets._run import Run, has_scheduler
 from skens.nets._seeds import draw_seeds
-from skens.nets._settings import check_net
-from skens.nets._skorch import deep_copy
-from skens.nets._tensors import tensors_in
+from skens.nets._settings import arguments_of, check_net
+from skens.nets._sizing import size_module
+from skens.nets._skorch import deep_copy, has_callback
+from skens.nets._soft_tree import SoftTree
+from skens.nets._tensors import float_type
 
 Self = TypeVar("Self", bound="BaseNet")
-
-_SAMPLE_VALUES = 2**20  # of X, from which the features' scales are judged
-_PILOT_ROWS = 4000  # from which the targets' noise is judged
 
 
 def _hidden(name: str) -> property:
@@ -79,7 +81,9 @@ def with_skorchs_parameters(cls: Class) -> Class:
 class BaseNet(NeuralNet):
     """The part that both nets share. `Run` calls the private methods while it sets a net up."""
 
+    encode: Any = "auto"
     _input_scaling: Any = None
+    _embedding: Any = None  # the arguments of the TableEmbedding that goes before the module
     _decay_factor = 1.0  # on the automatic weight decay
     history_ = _hidden("_history")
     initialized_ = _hidden("_initialized")
@@ -116,8 +120,12 @@ class BaseNet(NeuralNet):
     def get_params_for(self, prefix: str) -> dict[str, Any]:
         """The arguments for a part of the net, with the defaults that depend on the data."""
         params = super().get_params_for(prefix)
-        if prefix == "module" and self._sizes_module():
-            return {**getattr(self, "module_sizes_", {}), **params}
+        if prefix == "module":
+            sizes, names = getattr(self, "module_sizes_", {}), self._sized_arguments()
+            defaults = {name: sizes[name] for name in sizes if name in names}
+            if self.module is MLP and self._embedding is not None:
+                defaults["hidden_sizes"] = _defaults.HIDDEN_SIZES_ON_TABLES
+            return {**defaults, **params}
         if prefix == "iterator_train" and self.iterator_train is DataLoader:
             sampled = params.get("sampler") is not None or "batch_sampler" in params
             return params if sampled else {"shuffle": True, **params}
@@ -131,6 +139,8 @@ class BaseNet(NeuralNet):
             defaults["lr"] = _defaults.learning_rate(self.module, self.get_params_for("module"))
         if self.optimizer is torch.optim.AdamW:
             defaults["weight_decay"] = getattr(self, "weight_decay_", 0.0)
+            if self._has_our_module():
+                defaults["betas"] = _defaults.BETAS
             fusable = torch.device(self.device or "cpu").type in ("cpu", "cuda")
             if self._sizes_module() and fusable and "foreach" not in given:
                 defaults["fused"] = True
@@ -139,19 +149,58 @@ class BaseNet(NeuralNet):
     def _sizes_module(self) -> bool:
         return isinstance(self.module, type) and issubclass(self.module, TabularModule)
 
+    def _has_our_module(self) -> bool:
+        return self.module is MLP or self.module is SoftTree
+
+    def _sized_arguments(self) -> list[str]:
+        """The arguments of the module that the net takes from the data."""
+        names = ["n_inputs", "n_outputs"]
+        if self._sizes_module():
+            return names
+        asked = self.encode is True and not isinstance(self.module, nn.Module)
+        return [name for name in names if asked and name in arguments_of(self.module)]
+
+    def _encodes(self, inputs: Inputs) -> bool:
+        """Whether a new fit puts an encoder and an embedding before the module."""
+        if not inputs.is_table:
+            obstacle = "X is neither a data frame nor a dense 2-D array"
+        elif changes_rows(self):
+            obstacle = "the net has a dataset, loader or collate_fn of its own"
+        elif "module__n_inputs" in vars(self):
+            obstacle = "module__n_inputs is set, while the encoding decides that number"
+        else:
+            return self._has_our_module() if self.encode == "auto" else bool(self.encode)
+        if self.encode is True:
+            raise ValueError(f"encode=True can't be applied, since {obstacle}. Leave it out.")
+        return False
+
+    def _stops_by_itself(self) -> bool:
+        """Whether the length of this training is ours to choose, by rows that are held out."""
+        if not self._has_our_module() or self.max_epochs != "auto" or self._partial:
+            return False
+        own_rows = bool(self.train_split) or not picks_rows(self)
+        return own_rows and not has_callback(self, EarlyStopping)
+
     def initialize_module(self: Self) -> Self:
         """Build the module. An instance is copied, so that the user's stays as it is."""
         params = self.get_params_for("module")
-        if self._sizes_module() and not {"n_inputs", "n_outputs"} <= set(params):
+        if not set(self._sized_arguments()) <= set(params):
             raise ValueError(
                 f"{self.module.__name__} takes its sizes from the data. Call fit, or set "
                 "module__n_inputs and module__n_outputs."
             )
         module = self.initialized_instance(self.module, params)
-        self.module_ = deep_copy({"": module}, {})[""] if module is self.module else module
-        if self._sizes_module() and self._input_scaling is not None:
-            self.module_.input_shift.copy_(torch.tensor(self._input_scaling[0]))
-            self.module_.input_scale.copy_(torch.tensor(self._input_scaling[1]))
+        module = deep_copy({"": module}, {})[""] if module is self.module else module
+        if self._embedding is not None:
+            embedding = TableEmbedding(**self._embedding).to(float_type(module))
+            if self._has_our_module():
+                module.input_embedding = embedding
+            else:
+                module = nn.Sequential(OrderedDict(input_embedding=embedding, module=module))
+        elif self._sizes_module() and self._input_scaling is not None:
+            module.input_shift.copy_(torch.tensor(self._input_scaling[0]))
+            module.input_scale.copy_(torch.tensor(self._input_scaling[1]))
+        self.module_ = module
         return self
 
     def initialize_criterion(self: Self) -> Self:
@@ -190,54 +239,37 @@ class BaseNet(NeuralNet):
         return getattr(self, name)(dataset, **params)
 
     def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
-        """Settle what depends on the data, and return the data as this net weights it."""
+        """Settle what the split needs, and return the data as this net encodes and weights it."""
         check_positive("batch_size", self.batch_size, integer=True, also=["auto", -1])
         check_positive("max_epochs", self.max_epochs, integer=True, also=["auto", 0])
         check_option("lr_schedule", self.lr_schedule, ["auto", "cosine", "constant"])
+        encodes = not resume and self._encodes(data.inputs)
         data.inputs.check_features(self, reset=not resume, rigid=self._sizes_module())
-        n_rows = len(data)
-        automatic = self.batch_size == "auto"
-        self.batch_size_ = _defaults.batch_size(n_rows) if automatic else self.batch_size
+        if encodes:
+            self.encoder_ = data.table_encoder()
+        self.batch_size_ = self.batch_size
+        if self.batch_size == "auto":
+            self.batch_size_ = _defaults.batch_size(len(data), self._has_our_module())
+        self._partial = partial
+        return replace(data, inputs=data.inputs.for_net(self))
+
+    def _prepare_training(self, data: Data, rows: np.ndarray, held_out: Batches | None) -> None:
+        """Settle the length of a training on `rows`, which stops by the `held_out` ones if any."""
         self.max_epochs_ = self.max_epochs
         if self.max_epochs == "auto":
-            batch_rows = n_rows if self.batch_size_ == -1 else self.batch_size_
-            self.max_epochs_ = 1 if partial else _defaults.epochs(n_rows, batch_rows)
-        self._partial = partial
-        return data
+            batch_rows = len(data) if self.batch_size_ == -1 else self.batch_size_
+            steps = _defaults.steps(len(data), self._has_our_module(), held_out is not None)
+            self.max_epochs_ = (
+                1 if self._partial else _defaults.epochs(steps, len(data), batch_rows)
+            )
+        self._stopping = held_out is not None
+        for name in ("held_out_rows_", "best_epoch_"):
+            self.__dict__.pop(name, None)
+        if held_out is not None and held_out.is_fit_data:
+            self.held_out_rows_ = held_out.rows
 
     def _size_module(self, data: Data, batches: Batches) -> None:
-        sample = batches.sample
-        self._input_scaling = None
-        if not self._sizes_module():
-            return
-        X = data.inputs.for_dataset()
-        if isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype.kind != "U":
-            raise one_axis_error()
-        n_inputs = sum(part[0].numel() for part in tensors_in(sample(1)))
-        self.module_sizes_ = {"n_inputs": n_inputs, "n_outputs": data.n_outputs}
-        params = self.get_params_for("module")
-        data.inputs.remembered(repr((self.module, params)), lambda: self._check_size(params))
-        most_rows = 512 if data.inputs.is_dataset else max(2, _SAMPLE_VALUES // n_inputs)
-        if not sparse.issparse(X):
-            scaling = data.inputs.remembered(
-                "scaling", lambda: _defaults.input_scaling(sample(most_rows))
-            )
-            self._input_scaling = scaling and [part.numpy() for part in scaling]
-        # A first partial_fit says nothing of how many rows are to come.
-        unset = self.optimizer is torch.optim.AdamW and not hasattr(self, "optimizer__weight_decay")
-        if self.module is MLP and unset and not self._partial:
-            size = min(most_rows, _PILOT_ROWS)
-            noise = data.inputs.remembered(
-                "noise", lambda: _defaults.noise_share(sample(size), data.y[batches.spread(size)])
-            )
-            decay = _defaults.weight_decay(len(data), noise, regression=data.task == "regression")
-            self.weight_decay_ = decay * self._decay_factor
-
-    def _check_size(self, params: dict[str, Any]) -> None:
-        with torch.device("meta"):  # which takes no memory
-            n_bytes = sum(weights.nbytes for weights in self.module(**params).parameters())
-        what = f"The module {self.module.__name__} with {params}"
-        check_fits(2 * n_bytes, None, what, "Make its layers smaller, or give it fewer features.")
+        size_module(self, data, batches)
 
     def _choose_criterion(self, head: Head) -> None:
         if isinstance(self.criterion, str):
@@ -254,6 +286,13 @@ class BaseNet(NeuralNet):
         automatic = self.lr_schedule == "auto" and not has_scheduler(self) and not self._partial
         return automatic or self.lr_schedule == "cosine"
 
+    def _annealing(self, n_steps: int) -> np.ndarray:
+        """The factor on the learning rate in each step."""
+        rate_is_ours = self.lr == "auto" and not hasattr(self, "optimizer__lr")
+        if self._has_our_module() and rate_is_ours and self.lr_schedule == "auto":
+            return _defaults.warm_up_and_decay(n_steps)
+        return cosine(n_steps)
+
     def fit(
         self: Self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
     ) -> Self:
@@ -261,14 +300,14 @@ class BaseNet(NeuralNet):
 
         Parameters
         ----------
-        X : array of any rank, DataFrame, sparse matrix, dict of arrays, or torch Dataset
+        X : data frame, array of any rank, sparse matrix, dict of arrays, or torch Dataset
             The inputs.
         y : array-like of shape (n_samples,) or (n_samples, n_outputs), optional
             The targets. A Dataset of (x, y) pairs needs none.
         sample_weight : array-like of shape (n_samples,), optional
             The weight of each row in the loss.
         groups : array-like of shape (n_samples,), optional
-            Rows of a group stay on one side of `train_split`.
+            Rows of a group are all trained on, or all held out.
 
         Returns
         -------
@@ -278,7 +317,7 @@ class BaseNet(NeuralNet):
         return self._train(X, y, sample_weight, groups, None, resume=resume, partial=False)
 
     def _train(
-        self: Self, X: Any, y: Any, weights: Any, groups: Any, classes: Any, **mode: bool
+        self: Self, X: Any, y: Any, weights: Any, groups: Any, classes: Any, **mode: Any
     ) -> Self:
         check_net(self)
         classify = is_classifier(self)
@@ -291,8 +330,9 @@ class BaseNet(NeuralNet):
         (seed,) = draw_seeds(self.random_state, 1)
         with interruptible():
             if mode["resume"]:
+                fold = Fold(*getattr(self, "_fold", [seed]))  # the rows that it held out before
                 with undone_on_error([self]):
-                    _train(Run(self, data, seed=seed, resume=True, partial=mode["partial"]))
+                    _train(Run(self, data, seed=seed, fold=fold, **mode))
             else:
                 self._train_anew(data, seed, mode["partial"])
         return self
@@ -302,11 +342,22 @@ class BaseNet(NeuralNet):
         self.history_, self.initialized_ = None, False
         _train(Run(self, data, seed=seed, partial=partial))
 
+    def _inputs(self, X: Any) -> Inputs:
+        if not hasattr(self, "_scoring"):
+            return Inputs.for_fitted(X, self)
+        inputs = Inputs(X, type(self).__name__)  # a scoring callback hands back the module's input
+        encoded = hasattr(self, "encoder_") and inputs.is_numeric_array
+        return inputs.take_as_encoded() if encoded else inputs
+
+    def forward_iter(self, X: Any, training: bool = False, device: Any = "cpu") -> Any:
+        """The module's output for each batch of `X`, which goes through the net's encoder."""
+        if hasattr(self, "encoder_") and not isinstance(X, Dataset | torch.Tensor):
+            X = self._inputs(X).for_net(self).source
+        return super().forward_iter(X, training=training, device=device)
+
     def _predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        inputs = Inputs(X, type(self).__name__)
-        if not hasattr(self, "_scoring"):
-            inputs.check_features(self, reset=False)
+        inputs = self._inputs(X)
         if not hasattr(self, "head_"):
             raise ValueError(
                 f"This {type(self).__name__} was initialised but never saw data, so it doesn't "
@@ -319,8 +370,13 @@ class BaseNet(NeuralNet):
         getattr(self, method_name)(self, **details)
         for _, callback in self.callbacks_:
             shown: dict[str, Any]
+            given = details
             if hasattr(callback, "target_extractor"):
                 shown = {"_scoring": True}  # it holds the batches' class numbers, not labels
+                uncached = False in (self.use_caching, getattr(callback, "use_caching", True))
+                if uncached and "X" in details and hasattr(self, "encoder_"):
+                    # It indexes the dataset's matrix in the way that suits this X.
+                    given = {**details, "X": Inputs(details["X"], "").for_net(self).source}
             elif isinstance(callback, ProgressBar):
                 shown = {"batch_size": self.batch_size_}  # by which it divides the rows
             else:
@@ -330,7 +386,7 @@ class BaseNet(NeuralNet):
             before = {name: state[name] for name in shown.keys() & state.keys()}
             state.update(shown)
             try:
-                getattr(callback, method_name)(self, **details)
+                getattr(callback, method_name)(self, **given)
             finally:
                 for name in shown.keys() - before.keys():
                     del state[name]
@@ -349,4 +405,6 @@ class BaseNet(NeuralNet):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.input_tags.three_d_array = True
+        automatic = self._has_our_module() and "module__n_inputs" not in vars(self)
+        tags.input_tags.allow_nan = automatic if self.encode == "auto" else self.encode is True
         return tags

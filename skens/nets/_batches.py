@@ -60,6 +60,29 @@ def needs_loader(net: NeuralNet, inputs: Inputs, *, training: bool) -> str | Non
     return None
 
 
+def _sets_loader(net: NeuralNet, *options: str) -> bool:
+    """Whether the net has a loader of its own, or gives one of these options to torch's."""
+    names = ("iterator_train", "iterator_valid")
+    given = [net.get_params_for(name).get(option) for name in names for option in options]
+    return (
+        bool(overridden(net, ["get_iterator"]))
+        or any(getattr(net, name) is not DataLoader for name in names)
+        or any(value is not None and value is not False for value in given)
+    )
+
+
+def changes_rows(net: NeuralNet) -> bool:
+    """Whether the user's code may change a row of X on its way to the module."""
+    own_dataset = net.dataset is not SkorchDataset or overridden(net, ["get_dataset"])
+    return bool(own_dataset) or _sets_loader(net, "collate_fn")
+
+
+def picks_rows(net: NeuralNet) -> bool:
+    """Whether the user's settings or code choose the rows that make up the batches."""
+    own_split = overridden(net, ["get_split_datasets"])
+    return bool(own_split) or _sets_loader(net, "sampler", "batch_sampler", "drop_last")
+
+
 class Pairs(Dataset):
     """A user's dataset, with targets in the form that the net trains on."""
 

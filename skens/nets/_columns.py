@@ -12,6 +12,7 @@ from skens._checks import ID_NAME, first_line, preview
 
 _LEAST_ROWS = 20  # for distinct whole numbers to be a sign of anything
 _MOST_LABELS = 100  # beyond which they may be a vocabulary, with words in both cases
+_ENCODE = "wrap the module in a NetClassifier or NetRegressor with encode=True"
 
 
 def explained(error: Exception, X: Any) -> Exception:
@@ -20,7 +21,7 @@ def explained(error: Exception, X: Any) -> Exception:
         if names := [name for name, column in X.items() if not _is_numeric(column)]:
             return ValueError(
                 f"The columns {preview(names)} of X are not numbers ({first_line(error)}). Drop "
-                "them, or encode them in a pipeline, as with scikit-learn's OneHotEncoder."
+                f"them, encode them in a pipeline, or {_ENCODE}."
             )
         values = X.astype(object).where(X.notna(), np.nan).to_numpy(float)
     else:
@@ -36,7 +37,7 @@ def explained(error: Exception, X: Any) -> Exception:
     return ValueError(
         f"Input X contains {'NaN' if np.isnan(flat[at]) else 'infinity'}, first in row "
         f"{row}{column}, and a net needs finite numbers. Drop such rows, or fill them in, as with "
-        "scikit-learn's SimpleImputer."
+        "scikit-learn's SimpleImputer" + f"; or {_ENCODE}" * (values.ndim == 2) + "."
     )
 
 

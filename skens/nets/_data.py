@@ -15,6 +15,7 @@ from skorch.dataset import Dataset as SkorchDataset
 from torch.utils.data import Dataset, Subset
 
 from skens._checks import first_line, preview
+from skens._table._encoder import TableEncoder
 from skens.nets._columns import warn_of_stray_columns, warn_of_twin_labels
 from skens.nets._inputs import Inputs, unwrap
 from skens.nets._seeds import seeded
@@ -42,6 +43,14 @@ class Data:
     def n_outputs(self) -> int:
         """The number of classes, labels or targets."""
         return self.y.shape[1] if self.classes is None else len(self.classes)
+
+    def table_encoder(self) -> TableEncoder:
+        """The encoder of a table's columns, fitted once, on the rows that have a weight."""
+        if self.inputs.encoder is None:
+            weights = self.weights
+            rows = None if weights is None or weights.all() else np.flatnonzero(weights)
+            self.inputs.encoder = TableEncoder().fit(self.inputs.subset(rows))
+        return self.inputs.encoder
 
     def with_classes(self, classes: Any) -> Data:
         """The same data, with class numbers that count among `classes`, if any are given."""

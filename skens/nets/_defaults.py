@@ -15,18 +15,53 @@ from skens.nets._mlp import MLP
 from skens.nets._soft_tree import SoftTree
 from skens.nets._tensors import tensors_in
 
+HIDDEN_SIZES_ON_TABLES = (128, 64)
+BETAS = (0.9, 0.95)
 _MOST_PILOT_OUTPUTS = 32
 
 
-def batch_size(n_rows: int) -> int:
-    """A power of two near four times the root of the rows, from 32 to 1,024."""
-    return int(np.clip(2 ** round(math.log2(4 * math.sqrt(n_rows))), 32, 1024))
+def batch_size(n_rows: int, ours: bool) -> int:
+    """A power of two from 32 to 1,024, near 4 √rows; near 2 √rows for one of `ours`."""
+    return int(np.clip(2 ** round(math.log2((2 if ours else 4) * math.sqrt(n_rows))), 32, 1024))
 
 
-def epochs(n_rows: int, batch_rows: int) -> int:
-    """Enough for a number of steps that grows with the root of the rows, and at least five."""
-    steps = max(300, 30 * math.sqrt(n_rows))
-    return max(5, math.ceil(steps / math.ceil(n_rows / batch_rows)))
+def steps(n_rows: int, ours: bool, stops: bool) -> float:
+    """The length of a training, or with `stops` its limit. It grows with the root of the rows."""
+    if not ours:
+        return max(300, 30 * math.sqrt(n_rows))
+    return min(max(720, 12 * math.sqrt(n_rows)), 60 + 4 * n_rows)
+
+
+def epochs(n_steps: float, n_rows: int, batch_rows: int) -> int:
+    """Enough for a number of steps, and at least five."""
+    return max(5, math.ceil(n_steps / math.ceil(n_rows / batch_rows)))
+
+
+def warm_up_and_decay(n_steps: int) -> np.ndarray:
+    """Factors on the rate that rise over the first 5% of the steps, and fall in a line to 0."""
+    done = np.arange(n_steps) / max(n_steps, 1)
+    return (1 - done) * np.minimum(1, (done + 1 / max(n_steps, 1)) / 0.05)
+
+
+def most_bins(n_rows: int) -> int:
+    """For the piecewise-linear functions of a numeric column."""
+    return int(np.clip(math.sqrt(n_rows) / 2.3, 16, 64))
+
+
+def embedding_gain(optimizer: Any, lr: Any) -> float:
+    """Under Adam, an embedding learns up to ten times as fast as the layers, and at most at 0.1."""
+    adaptive = optimizer in (torch.optim.Adam, torch.optim.AdamW)
+    return float(np.clip(0.1 / lr, 1, 10)) if adaptive and is_number(lr) and lr > 0 else 1.0
+
+
+def scale_penalty(n_rows: int) -> float:
+    """The L1 penalty on an embedding's scales. Like a prior, it counts for less with more rows."""
+    return 2.4 / max(n_rows, 500)
+
+
+def decay_with_stopping(n_rows: int) -> float:
+    """The weight decay of a net that stops by itself. It adds up to the same over any length."""
+    return min(0.2, 150 / steps(n_rows, ours=True, stops=True))
 
 
 def weight_decay(n_rows: int, noise: float, *, regression: bool) -> float:
@@ -75,9 +110,9 @@ def noise_share(sample: Any, y: np.ndarray) -> float:
     if y.ndim == 1:
         y = (y[:, None] == np.unique(y)[:_MOST_PILOT_OUTPUTS]).astype(np.float64)
     else:
-        y = y[:, :_MOST_PILOT_OUTPUTS] - y[:, :_MOST_PILOT_OUTPUTS].mean(axis=0)
-        y = (y / np.where(y.any(axis=0), y.std(axis=0), 1)).round(3)
-    if len(y) < 20 or not y.var(axis=0).any() or not np.isfinite(X).all():
+        y = y[:, :_MOST_PILOT_OUTPUTS] - y[0, :_MOST_PILOT_OUTPUTS]  # a constant is now exactly 0
+        y = ((y - y.mean(axis=0)) / np.where(y.any(axis=0), y.std(axis=0), 1)).round(3)
+    if len(y) < 20 or not y.var(axis=0).any() or np.isinf(X).any():
         return 0.5
     held_out = np.random.default_rng(0).permutation(len(y)) % 4 == 0
     n_features = min(X.shape[1], max(16, math.isqrt(X.shape[1])))

@@ -16,7 +16,6 @@ from skens.nets._base import BaseNet, with_skorchs_parameters
 from skens.nets._batches import Batches
 from skens.nets._data import Data
 from skens.nets._head import Head, mean_and_variance, primary
-from skens.nets._inputs import Inputs
 from skens.nets._mlp import MLP
 from skens.nets._predict import predict_moments
 from skens.nets._skorch import scale_targets
@@ -26,21 +25,40 @@ _PARTS = {
 module : torch module (class or instance), default=skens.nets.MLP
     `MLP` and `SoftTree` are sized from the data. An instance is copied, with its weights.
 """,
+    "encode": """
+encode : bool or "auto", default="auto"
+    Whether a data frame or 2-D array goes through a `TableEncoder` and a `TableEmbedding`, so that
+    it may hold categories, dates, text and missing values. "auto" does so for `MLP` and `SoftTree`.
+    With True, a module class that takes `n_inputs` or `n_outputs` is given them.
+""",
     "training": """
 optimizer : torch optimizer class, default=torch.optim.AdamW
     Unless `optimizer__weight_decay` is given there is no decay, which is plain Adam; except with
-    `MLP`, whose decay is set from the number of rows and the noise in `y`, in `weight_decay_`.
+    `MLP`, whose decay is set from the data, in `weight_decay_`.
 lr : float or "auto", default="auto"
-    The learning rate at the start. "auto" is 0.01 for `MLP` (less for layers wider than 128), 0.03
-    for `SoftTree` and 0.003 for other modules.
+    The highest learning rate. "auto" is 0.01 for `MLP` (less for layers wider than 128), 0.03 for
+    `SoftTree` and 0.003 for other modules.
 lr_schedule : {"auto", "cosine", "constant"}, default="auto"
     "cosine" lowers the rate to zero over the training, step by step. "auto" does so in `fit`,
-    unless there is an `LRScheduler` callback.
-max_epochs, batch_size : int or "auto", default="auto"
-    "auto" follows the number of rows; the values stand in `max_epochs_` and `batch_size_`. In
-    `partial_fit` it is one epoch.
-train_split : callable, optional
-    As in skorch, such as ``skorch.dataset.ValidSplit(5)``. By default no row is held out.
+    unless there is an `LRScheduler` callback; for `MLP` and `SoftTree` with ``lr="auto"`` it is a
+    short warm-up and a linear decay instead.
+max_epochs : int or "auto", default="auto"
+    "auto" follows the number of rows, and stands in `max_epochs_`; in `partial_fit` it is one
+    epoch. With "auto", `MLP` and `SoftTree` hold rows out, stop when their loss on those no longer
+    falls, and keep the weights of their best epoch.
+batch_size : int or "auto", default="auto"
+    "auto" follows the number of rows, and stands in `batch_size_`.
+train_split : callable or scikit-learn splitter, optional
+    The validation rows, such as ``skorch.dataset.ValidSplit(5)`` or ``TimeSeriesSplit()``. By
+    default a net that stops by itself holds out a tenth of 100 rows or more, and any other none.
+""",
+    "attributes": """
+encoder_ : TableEncoder
+    The fitted encoder, if the input is encoded.
+best_epoch_ : int
+    The epoch whose weights were kept, counted from 1, if the net stopped by itself.
+held_out_rows_ : ndarray
+    The positions in `X` of the rows that chose that epoch.
 """,
     "rest": """
 random_state : int or RandomState, optional
@@ -62,6 +80,7 @@ class NetClassifier(BaseNet, NeuralNetClassifier):
     Parameters
     ----------
     {module}
+    {encode}
     criterion : torch criterion or "auto", default="auto"
         "auto" is the cross-entropy that fits what the module returns: logits, probabilities or
         log-probabilities, for classes, for one binary output or for independent labels.
@@ -71,6 +90,10 @@ class NetClassifier(BaseNet, NeuralNetClassifier):
     classes : array-like, optional
         All labels, where `y` may lack some.
     {rest}
+
+    Attributes
+    ----------
+    {attributes}
 
     Examples
     --------
@@ -86,6 +109,7 @@ class NetClassifier(BaseNet, NeuralNetClassifier):
         self,
         module: Any = MLP,
         *,
+        encode: bool | str = "auto",
         criterion: Any = "auto",
         optimizer: Any = torch.optim.AdamW,
         lr: float | str = "auto",
@@ -111,6 +135,7 @@ class NetClassifier(BaseNet, NeuralNetClassifier):
             verbose=verbose,
             **kwargs,
         )
+        self.encode = encode
         self.lr_schedule = lr_schedule
         self.class_weight = class_weight
         self.random_state = random_state
@@ -171,8 +196,9 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
     variance_factor : float or "auto", default="auto"
         With `distribution`: the factor on the predicted variances. A net learns them from its
         errors on the training rows, which are smaller than those on new rows. "auto" allows for
-        that with `MLP` and `SoftTree`, by up to 3 where there are few rows for each feature, and is
-        1 for other modules. The value stands in `variance_factor_`.
+        that with `MLP` and `SoftTree`, by up to 3 where there are few rows for each feature. It is
+        1 if they stop by themselves, and for other modules. It stands in `variance_factor_`.
+    {encode}
     criterion : torch criterion or "auto", default="auto"
         The loss, on the scaled targets. "auto" is `MSELoss`, or with `distribution`
         `GaussianNLLLoss`, whose arguments a criterion of your own must then take.
@@ -182,6 +208,10 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
         "auto" scales them unless the module is an instance, which may be pretrained, or the
         criterion may depend on the units, as all but `MSELoss`, `L1Loss` and `GaussianNLLLoss` may.
     {rest}
+
+    Attributes
+    ----------
+    {attributes}
 
     Examples
     --------
@@ -199,6 +229,7 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
         *,
         distribution: str | None = None,
         variance_factor: float | str = "auto",
+        encode: bool | str = "auto",
         criterion: Any = "auto",
         optimizer: Any = torch.optim.AdamW,
         lr: float | str = "auto",
@@ -222,6 +253,7 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
             verbose=verbose,
             **kwargs,
         )
+        self.encode = encode
         self.lr_schedule = lr_schedule
         self.distribution = distribution
         self.variance_factor = variance_factor
@@ -235,10 +267,15 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
             earlier = getattr(self, "variance_factor_", 1.0)
             automatic = self.variance_factor == "auto"
             self.variance_factor_: float = earlier if automatic else float(self.variance_factor)
-        if not hasattr(self, "target_mean_"):
-            self._flat_target = data.labels.ndim == 1
-            self.target_mean_, self.target_scale_ = self._target_scaling(data)
         return super()._adapt_to(data, resume=resume, partial=partial)
+
+    def _prepare_training(self, data: Data, rows: np.ndarray, held_out: Batches | None) -> None:
+        super()._prepare_training(data, rows, held_out)
+        if not hasattr(self, "target_mean_"):
+            # Folds can share a stack only if they share the scale. Those that stop fill their own.
+            rows = np.arange(len(data)) if held_out is None else rows
+            self._flat_target = data.labels.ndim == 1
+            self.target_mean_, self.target_scale_ = self._target_scaling(data, rows)
 
     def _check_distribution(self) -> None:
         check_option("distribution", self.distribution, [None, "normal"])
@@ -261,14 +298,18 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
 
     def _size_module(self, data: Data, batches: Batches) -> None:
         super()._size_module(data, batches)
-        if not (self.distribution and self._sizes_module()):
+        if not (self.distribution and self._sized_arguments()):
             return
         self.module_sizes_["n_outputs"] *= 2
+        if not self._sizes_module():
+            return
         units = _defaults.hidden_units(self.module, self.get_params_for("module"))
-        size = self.module_sizes_["n_inputs"], units
+        encoded = hasattr(self, "encoder_")
+        size = data.inputs.row_size if encoded else self.module_sizes_["n_inputs"], units
         if hasattr(self, "weight_decay_"):
             self.weight_decay_ *= _defaults.decay_factor_for_variances(*size)
-        if self.variance_factor == "auto" and not self._partial:  # or more rows are to come
+        # A net that stops by itself has not yet shrunk its variance to its training errors.
+        if self.variance_factor == "auto" and not (self._partial or self._stopping):
             n_rows = len(data) if data.weights is None else int(np.count_nonzero(data.weights))
             decay = self.get_params_for("optimizer").get("weight_decay", 0.0)
             self.variance_factor_ = _defaults.variance_factor(n_rows, *size, decay)
@@ -280,7 +321,7 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
             defaults["param_groups"] = [("*.bias", {"weight_decay": 0.0})]
         return defaults
 
-    def _target_scaling(self, data: Data) -> tuple[np.ndarray, np.ndarray]:
+    def _target_scaling(self, data: Data, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scaled = self.scale_target
         if scaled == "auto":
             kind = (
@@ -290,10 +331,10 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
             scaled = unitless and not isinstance(self.module, torch.nn.Module)
         if not scaled:
             return np.zeros(data.n_outputs), np.ones(data.n_outputs)
-        rows = slice(None) if data.weights is None else data.weights > 0
+        rows = rows if data.weights is None else rows[data.weights[rows] > 0]
         mean, scale = data.y[rows].mean(axis=0), data.y[rows].std(axis=0)
-        constant = scale <= 1e-14 * np.abs(mean)
-        scale = np.where(constant, np.where(mean == 0, 1.0, 1e-3 * np.abs(mean)), scale)
+        constant = np.ptp(data.y[rows], axis=0) <= 1e-14 * np.abs(mean)
+        scale = np.where(constant, 1e-3 * np.where(mean == 0, 1.0, np.abs(mean)), scale)
         # Boosting's members each predict a part of a sum, which holds the mean already.
         return np.zeros_like(mean) if hasattr(self, "_uncentered") else mean, scale
 
@@ -345,10 +386,7 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
                 "return_std=True needs a variance, but the net was fitted without one. Fit it "
                 "with distribution='normal'."
             )
-        inputs = Inputs(X, type(self).__name__)
-        if not hasattr(self, "_scoring"):
-            inputs.check_features(self, reset=False)
-        mean, variance = np.hsplit(predict_moments(self, inputs), 2)
+        mean, variance = np.hsplit(predict_moments(self, self._inputs(X)), 2)
         return self._shaped(mean), self._shaped(np.sqrt(variance))
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:

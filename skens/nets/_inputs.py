@@ -18,6 +18,8 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 from skens._checks import first_line, preview
 from skens._features import check_features
 from skens._memory import free_bytes
+from skens._table._encoder import TableEncoder
+from skens._table._frames import check_eager, column_names, from_records, is_frame, take_rows
 from skens.nets._columns import explained
 from skens.nets._tensors import Cast, send
 
@@ -54,6 +56,45 @@ class Inputs:
             raise ValueError(f"X has 0 sample(s), while {whom} needs at least 1. Give it rows.")
         self._on_disk = [isinstance(part, np.memmap) for part in parts]
         self._remembered: dict[Any, Any] = {}
+        self.encoder: TableEncoder | None = None  # for the nets that this X is to train
+        self.is_encoded = False
+
+    @classmethod
+    def for_fitted(cls, X: Any, estimator: Any) -> Inputs:
+        """X, checked against what an estimator was fitted on. A table's rows may come as dicts."""
+        if hasattr(estimator, "encoder_"):
+            X = from_records(X, getattr(estimator, "feature_names_in_", None))
+        inputs = cls(X, type(estimator).__name__)
+        inputs.check_features(estimator, reset=False)
+        return inputs
+
+    @property
+    def is_table(self) -> bool:
+        """Whether X is a data frame or a dense matrix."""
+        return is_frame(self.source) or (
+            isinstance(self.source, np.ndarray) and self.source.ndim == 2
+        )
+
+    @property
+    def is_numeric_array(self) -> bool:
+        """Whether X is a dense array of numbers."""
+        return isinstance(self.source, np.ndarray) and self.source.dtype.kind in "biuf"
+
+    def for_net(self, net: Any) -> Inputs:
+        """X as a net's module takes it: a table goes through the net's encoder, if it has one."""
+        encoder = getattr(net, "encoder_", None)
+        if encoder is None or self.is_encoded or not self.is_table:
+            return self
+
+        def encode() -> Inputs:
+            return Inputs(encoder._encode(self.source), self.whom).take_as_encoded()
+
+        return self.remembered(encoder._digest, encode)
+
+    def take_as_encoded(self) -> Inputs:
+        """Note that X is a matrix that an encoder has made, and so may hold NaN."""
+        self.values, self.is_encoded = self.source, True
+        return self
 
     def __len__(self) -> int:
         return self._length
@@ -87,12 +128,9 @@ class Inputs:
         if len(shape) == 1 and not reset and hasattr(estimator, "n_features_in_"):
             raise one_axis_error()
         if len(shape) > 1:
-            names = list(self.source.columns) if hasattr(self.source, "columns") else None
-            check_features(estimator, shape[1], names, reset=reset)
+            check_features(estimator, shape[1], column_names(self.source), reset=reset)
         parts = self.source if isinstance(self.source, dict) else {}
-        columns = {
-            key: list(part.columns) for key, part in parts.items() if hasattr(part, "columns")
-        }
+        columns = {key: names for key, part in parts.items() if (names := column_names(part))}
         shapes = {key: np.shape(part)[1:] for key, part in parts.items()} if parts else shape[1:]
         if reset:
             estimator._row_shapes = shapes if rigid and not self.is_dataset else None
@@ -192,7 +230,10 @@ class Inputs:
 
 
 def _largest(values: Any) -> float:
-    return float(max(values.max(), -values.min()))
+    values = values.data if sparse.issparse(values) else values
+    return float(
+        max(np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0))
+    )
 
 
 def one_axis_error() -> ValueError:
@@ -217,8 +258,11 @@ def _indexable(X: Any) -> Any:
         return X.tocsr()
     if isinstance(X, torch.Tensor):
         return (X.float() if X.dtype == torch.bfloat16 else X).detach().cpu().numpy()
-    if hasattr(X, "columns") or (isinstance(X, list) and X and isinstance(X[0], str | dict)):
+    check_eager(X)
+    if is_frame(X) or (isinstance(X, list) and X and isinstance(X[0], str | dict)):
         return X
+    if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
+        return np.where(X.mask, np.nan, X.data if X.dtype.kind in "biuf" else X.data.astype(object))
     try:
         values = X if isinstance(X, np.memmap) else np.asarray(X)
     except ValueError as error:
@@ -240,7 +284,7 @@ def rows_of(part: Any, rows: np.ndarray) -> Any:
         return Subset(part, rows.tolist())
     if isinstance(part, list):
         return [part[row] for row in rows]
-    return part.iloc[rows] if hasattr(part, "iloc") else part[rows]
+    return take_rows(part, rows) if is_frame(part) or hasattr(part, "iloc") else part[rows]
 
 
 def to_tensor(values: np.ndarray) -> torch.Tensor:

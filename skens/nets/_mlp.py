@@ -29,7 +29,10 @@ class TabularModule(nn.Module):
         parts = parts if X is None else {**parts, "X": X}
         columns = [parts[key].reshape(len(parts[key]), -1) for key in sorted(parts)]
         features = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
-        return (features.to(self.input_shift.dtype) - self.input_shift) / self.input_scale
+        features = features.to(self.input_shift.dtype)
+        if (embedding := getattr(self, "input_embedding", None)) is not None:
+            return embedding(features)
+        return (features - self.input_shift) / self.input_scale
 
 
 class MLP(TabularModule):
@@ -51,8 +54,10 @@ class MLP(TabularModule):
 
     Attributes
     ----------
+    input_embedding : TableEmbedding
+        Only in a net that was fitted on a table: what turns a row into the `n_inputs` features.
     input_shift, input_scale : tensor of shape (n_inputs,)
-        The first layer sees ``(X - input_shift) / input_scale``. `NetClassifier` and
+        Without that, the first layer sees ``(X - input_shift) / input_scale``. `NetClassifier` and
         `NetRegressor` set these to standardise dense features that are far from unit scale.
 
     Examples

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,14 @@ class Plan:
     together: ClassVar[bool] = False  # whether one loss joins the members, on the same batch
     input_gradients: ClassVar[bool] = False  # whether the loss differentiates by the input
     paused_callbacks: ClassVar[tuple[type, ...]] = ()
+    # For nets that stop by themselves: whether members hold out "other" rows, the "same", or none.
+    hold_out: ClassVar[Literal["other", "same"] | None] = "other"
     resample_batches: bool = False  # whether each batch is drawn anew from its own rows
+
+    @property
+    def least_rows(self) -> int:
+        """The number of rows that `rows` must be given, which a hold-out may not go below."""
+        return 1
 
     @property
     def suits_any_estimator(self) -> bool:

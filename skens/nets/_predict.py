@@ -99,7 +99,7 @@ def is_light(net: NeuralNet) -> bool:
 
 def _outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: Any) -> torch.Tensor:
     rows = np.arange(len(inputs)) if rows is None else rows
-    device = prediction_device(net, device)
+    inputs, device = inputs.for_net(net), prediction_device(net, device)
     with torch.no_grad():
         if "forward_iter" in vars(net):  # a scoring callback hands back what it has seen
             pieces = [primary(output) for output in net.forward_iter(inputs.source)]

@@ -52,6 +52,13 @@ def find_input_kinds(net: NeuralNet, X: Any) -> tuple[tuple[str, ...], Any]:
     # A complaint about types says least, since other types were tried.
     telling = [e for e in errors.values() if "type" not in str(e).lower()] or [errors[as_given]]
     shapes = [tuple(tensor.shape[1:]) for tensor in tensors_in(X)]
+    if hasattr(net, "encoder_") and isinstance(net.module_, nn.Sequential):
+        raise ValueError(
+            f"The module {type(net.module_[1]).__name__} fails on the "
+            f"{net.module_[0].out_features} features that encode=True gives it: "
+            f"{first_line(telling[0])}. Give its class an argument n_inputs, or begin it with a "
+            "torch.nn.LazyLinear."
+        ) from telling[0]
     raise ValueError(
         f"The module {type(net.module_).__name__} fails on rows of X of shape "
         f"{shapes[0] if len(shapes) == 1 else shapes}: {first_line(telling[0])}. Make the module's "

@@ -19,13 +19,15 @@ from skens.nets._course import Overseer, unless_stopped
 from skens.nets._data import Data
 from skens.nets._divergence import check_finite, warn_if_grown
 from skens.nets._head import Head
-from skens.nets._plan import Plan, cosine
+from skens.nets._hold_out import Fold
+from skens.nets._plan import Plan
 from skens.nets._precision import check_can_mix, mixing
 from skens.nets._probe import drops_a_lone_row, find_head, find_input_kinds, match_criterion
 from skens.nets._seeds import derive, seeded
 from skens.nets._skorch import copy_history, fitted_copy, make_portable, move, overridden
 from skens.nets._split import make_batches
 from skens.nets._step import Step, split_output, takes_one_output
+from skens.nets._stopping import Stopping
 from skens.nets._tensors import Cast, float_type, map_tensors
 
 _VALIDATION_RECORDS = ("valid_loss", "valid_acc")
@@ -41,6 +43,7 @@ class Run:
     partial : whether this is a `partial_fit`.
     restart : changes a new module's weights, under the member's seed.
     split_seed : in place of `seed`, for members that must hold out the same rows.
+    fold : the rows that it holds out if it stops by itself; by default, a fold of its own seed.
     precision : None, or the type of mixed precision, as `check_precision` gives it.
     """
 
@@ -57,6 +60,7 @@ class Run:
         partial: bool = False,
         restart: Callable[[torch.nn.Module], None] | None = None,
         split_seed: int | None = None,
+        fold: Fold | None = None,
         precision: str | None = None,
     ) -> None:
         self.net, self.name, self.plan = net, name, plan or Plan()
@@ -68,22 +72,31 @@ class Run:
         self._kept_this_epoch: list[NeuralNet] = []
         check_device(net.device)
         self.device = torch.device(net.device or "cpu")
+        self._X = data.inputs.source
         data = net._adapt_to(data, resume=resume, partial=partial) if self.ours else data
-        self.epochs = getattr(net, "max_epochs_", net.max_epochs)
-        check_positive("max_epochs", self.epochs, integer=True, also=[0])
         for training in (True, False):
             size = loader_options(net, training=training)[1].get("batch_size", 1)
             loaded = size is None and needs_loader(net, data.inputs, training=training)
             check_positive("batch_size", size, integer=True, also=[-1, *[None] * bool(loaded)])
 
+        rows = np.arange(len(data)) if rows is None else rows
+        stops = self.ours and self.plan.hold_out is not None and net._stops_by_itself()
         with seeded(derive(seed if split_seed is None else split_seed, _SPLIT)):
-            rows = np.arange(len(data)) if rows is None else rows
-            sides = make_batches(net, data, rows, self.plan, draw_generator(seed))
+            fold, rng = fold or Fold(seed), draw_generator(seed)
+            sides = make_batches(net, data, rows, self.plan, rng, fold, stops=stops)
             self.training, self.validation = sides
+        stops &= self.validation is not None
+        if self.ours:
+            net._fold = tuple(fold)
+            net._prepare_training(data, rows, self.validation if stops else None)
+        self.epochs = getattr(net, "max_epochs_", net.max_epochs)
+        check_positive("max_epochs", self.epochs, integer=True, also=[0])
+        self.stopping = Stopping(self.epochs) if stops else None
         with seeded(seed, net.device):
             if not resume:
                 self._initialize(data, restart)
-            self._X, self._y = data.inputs.for_dataset(), data.y
+            self._X = self._X if data.inputs.is_encoded else data.inputs.for_dataset()
+            self._y = data.y
             if overridden(net, ["check_data"]):
                 net.check_data(self._X, self._y)
             self._callbacks = net.callbacks_
@@ -170,19 +183,21 @@ class Run:
             self._factors, self._rates = self.schedule.factors, net.initial_rates_
             self.apply_rates(1.0)
         elif self.ours and net._anneals():
-            self._factors = cosine(batches * self.epochs)
+            self._factors = net._annealing(batches * self.epochs)
         self.n_steps = batches * self.epochs if self._factors is None else len(self._factors)
 
     def _listeners(self) -> list[tuple[str, Any]]:
         """The callbacks that have something to do."""
         net = self.net
         multilabel = self.training.data.task == "multilabel" and not self.ours
+        # skorch's default score is made for one label, and can take longer than a small epoch.
+        unscored = multilabel or (self.stopping and not net.train_split and not net.callbacks)
         return [
             (name, callback)
             for name, callback in self._callbacks
             if not isinstance(callback, self.plan.paused_callbacks)
             and not (type(callback) is PrintLog and callback.sink is print and not net.verbose)
-            and not (multilabel and name == "valid_acc")  # skorch's default, made for one label
+            and not (unscored and name == "valid_acc")
         ]
 
     def _with_listeners(self, action: Callable[[], Any]) -> Any:
@@ -262,12 +277,19 @@ class Run:
         self.read_rates()
         self._step_rates = [self._rate()]
 
+    def begin_validation(self) -> None:
+        """Give the module the weights that are to be validated."""
+        if self.stopping is not None:
+            self.stopping.begin_validation(self.net.module_)
+
     def end_epoch(self) -> bool:
         """End an epoch, and say whether training goes on."""
         unchecked = self.training.data.inputs.is_dataset
         check_finite(self.name, self.net.history, self.epoch, self._rates[-1], unchecked=unchecked)
         self.apply_rates(None if self._factors is None else 1.0)  # a Checkpoint saves them
         going = unless_stopped(lambda: self.tell("on_epoch_end", **self._datasets()))
+        if self.stopping is not None:
+            going &= self.stopping.end_validation(self.net.module_, self.net.history)
         self.read_rates()
         # Only now, or PrintLog would make a column of them.
         self.net.history.record("step_rates", self._step_rates[:-1])
@@ -280,6 +302,9 @@ class Run:
     def end(self) -> None:
         """End the training, and leave the net's own learning rates in its optimizer."""
         self.apply_rates(None if self._factors is None else 1.0)
+        if self.stopping is not None:
+            self.stopping.restore_best(self.net.module_)
+            self.net.best_epoch_ = self.stopping.best_epoch
         self.tell("on_train_end", X=self._X, y=self._y)
         for optimizer in self.optimizers:
             optimizer.zero_grad()
@@ -323,6 +348,7 @@ class Run:
             self.begin_epoch()
             self._pass(self.training, self.net.train_step, overseer, training=True)
             if self.validation is not None:
+                self.begin_validation()
                 self._pass(self.validation, self.net.validation_step, overseer, training=False)
 
         with seeded(self.noise_seed, self.net.device):

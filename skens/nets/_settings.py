@@ -11,8 +11,7 @@ from skorch.dataset import ValidSplit
 from torch import nn
 
 from skens._checks import check_option, check_positive, check_verbose, suggestion
-from skens.nets._mlp import TabularModule
-from skens.nets._skorch import overridden
+from skens.nets._skorch import is_splitter, overridden
 
 # For each part that a net builds: what to give, and how many arguments come before the user's.
 _PARTS = {
@@ -32,6 +31,7 @@ def check_net(net: NeuralNet) -> None:
         _check_names(net)
     ours = hasattr(net, "_adapt_to")
     if ours:
+        check_option("encode", net.encode, ["auto", True, False])
         check_option("warm_start", net.warm_start, [True, False])
         check_option("use_caching", net.use_caching, ["auto", True, False])
         if not isinstance(net.torch_load_kwargs, dict | None):
@@ -47,10 +47,11 @@ def check_net(net: NeuralNet) -> None:
             builder = f"initialize_{name}"
             if not (hasattr(NeuralNet, builder) and overridden(net, [builder])):
                 _check_part(net, name, ours)
-    if net.train_split is ValidSplit or (net.train_split and not callable(net.train_split)):
+    split = net.train_split
+    if split is ValidSplit or (split and not (callable(split) or is_splitter(split))):
         raise TypeError(
-            f"train_split={net.train_split!r} is not valid. Set it to None, or to a split such as "
-            "skorch.dataset.ValidSplit(0.2)."
+            f"train_split={net.train_split!r} is not valid. Set it to None, to a split such as "
+            "skorch.dataset.ValidSplit(0.2), or to a splitter such as TimeSeriesSplit()."
         )
     nonlinearity = net.predict_nonlinearity
     if not callable(nonlinearity):
@@ -59,11 +60,11 @@ def check_net(net: NeuralNet) -> None:
 
 
 def _check_names(net: NeuralNet) -> None:
-    known = _arguments(type(net))[:-1]  # without **kwargs
+    known = arguments_of(type(net))[:-1]  # without **kwargs
     for name in net.get_params(deep=False):
         if name.partition("__")[0] in known or name == "history":
             continue
-        homes = [f"{part}__{name}" for part in _PARTS if name in _arguments(getattr(net, part))]
+        homes = [f"{part}__{name}" for part in _PARTS if name in arguments_of(getattr(net, part))]
         meant = _USUAL_NAMES.get(name) or next(iter(homes), None)
         raise ValueError(
             f"{name} is not a parameter of {type(net).__name__}, whose parameters are "
@@ -79,7 +80,8 @@ def _signature(part: Any) -> inspect.Signature | None:
         return None
 
 
-def _arguments(part: Any) -> list[str]:
+def arguments_of(part: Any) -> list[str]:
+    """The names of the arguments that a part of a net is built from."""
     return list(signature.parameters) if (signature := _signature(part)) else []
 
 
@@ -102,10 +104,12 @@ def _check_part(net: NeuralNet, name: str, ours: bool) -> None:
     if unknown := [key for key in given if key not in signature.parameters and not open_ended]:
         raise ValueError(
             f"{prefix}{unknown[0]} is not valid, since {label} takes only "
-            f"{list(signature.parameters)[n_first:]}.{suggestion(unknown[0], _arguments(part))}"
+            f"{list(signature.parameters)[n_first:]}.{suggestion(unknown[0], arguments_of(part))}"
         )
-    if n_first or (ours and isinstance(part, type) and issubclass(part, TabularModule)):
+    if n_first:
         return  # the net adds further arguments
+    if ours and name == "module":
+        given |= dict.fromkeys(net._sized_arguments())
     try:
         signature.bind(**given)
     except TypeError as error:

@@ -43,6 +43,18 @@ def own_fit(net: NeuralNet) -> str | None:
     return overridden(net, ("fit", "partial_fit", "fit_loop"))
 
 
+def has_callback(net: NeuralNet, kind: type) -> bool:
+    """Whether a net, initialised or not, is given a callback of this kind."""
+    items = net.callbacks if isinstance(net.callbacks, list | tuple) else ()
+    given = [item[1] if isinstance(item, list | tuple) else item for item in items]
+    return any(issubclass(each if isinstance(each, type) else type(each), kind) for each in given)
+
+
+def is_splitter(train_split: Any) -> bool:
+    """Whether a net's `train_split` is one of scikit-learn's splitters, and not a function."""
+    return hasattr(train_split, "get_n_splits") and not callable(train_split)
+
+
 def scale_targets(net: NeuralNet, y: torch.Tensor) -> torch.Tensor:
     """Values in the units of y, in those that the module of a NetRegressor learns.
 

@@ -3,31 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import nn
 
 from skens._checks import check_positive
 from skens.nets._mlp import TabularModule
-
-
-class _WithPenalty(torch.autograd.Function):
-    """Pass an output on, and give a penalty the gradient that it would get as part of the loss."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(output: torch.Tensor, penalty: torch.Tensor) -> torch.Tensor:
-        return output.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return gradient, gradient.new_ones(())
+from skens.nets._penalty import WithPenalty
 
 
 class SoftTree(TabularModule):
@@ -83,7 +65,7 @@ class SoftTree(TabularModule):
         levels = self._reach(self._features(X, parts))
         output = levels[-1] @ self.leaves
         if self.training and self.penalty and torch.is_grad_enabled():
-            return _WithPenalty.apply(output, self._imbalance(levels))
+            return WithPenalty.apply(output, self._imbalance(levels))
         return output
 
     def balance_penalty(self, X: torch.Tensor) -> torch.Tensor:

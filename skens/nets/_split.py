@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from skorch import NeuralNet
 from skorch.dataset import ValidSplit
 from torch.utils.data import Dataset, Subset
 
+from skens._checks import first_line
 from skens.nets._batches import (
     Batches,
     LoaderBatches,
@@ -23,19 +26,34 @@ from skens.nets._batches import (
     subset,
 )
 from skens.nets._data import Data, read_data
+from skens.nets._hold_out import Fold, split_off
 from skens.nets._plan import Plan
-from skens.nets._skorch import overridden
+from skens.nets._skorch import is_splitter, overridden
+
+_LEAST_TRAINING_SHARE = 0.9  # of a splitter's largest training set
 
 
 def make_batches(
-    net: NeuralNet, data: Data, rows: np.ndarray, plan: Plan, rng: np.random.Generator
+    net: NeuralNet,
+    data: Data,
+    rows: np.ndarray,
+    plan: Plan,
+    rng: np.random.Generator,
+    fold: Fold,
+    *,
+    stops: bool,
 ) -> tuple[Batches, Batches | None]:
     """The training and validation batches of a net that is given `rows` of `data`.
 
-    The split comes before the draw, so that no row has copies on both sides.
+    A net that `stops` by itself holds out its `fold`, unless it has a `train_split`. The split
+    comes before the draw, so that no row has copies on both sides.
     """
     whole = as_dataset(net, data)
-    train, valid = _split(net, data, whole, rows)
+    sides = split_off(data, rows, fold) if stops and not net.train_split else None
+    if sides is not None and len(sides[0]) >= plan.least_rows:
+        train, valid = (subset(whole, side) for side in sides)
+    else:
+        train, valid = _split(net, data, whole, rows, fold.number)
     kept = _rows_in(train, whole)
     if kept is None:
         if data.weights is not None or type(plan).rows is not Plan.rows:
@@ -80,6 +98,11 @@ def _from_elsewhere(net: NeuralNet, data: Data, dataset: Any, *, training: bool)
         return read(np.arange(data.n_outputs)), dataset
 
     other, _ = data.inputs.remembered(id(dataset), read_once)
+    if data.inputs.is_encoded and not other.inputs.is_numeric_array:  # so it isn't cut from ours
+        other.inputs.check_features(net, reset=False)
+        other = replace(other, inputs=other.inputs.for_net(net))
+    elif data.inputs.is_encoded:
+        other.inputs.take_as_encoded()
     batches = _batches(net, other, as_dataset(net, other), np.arange(len(other)), training=training)
     batches.is_fit_data = False
     return batches
@@ -111,10 +134,14 @@ def _sampled_rows(net: NeuralNet, data: Data, rows: np.ndarray, kept: np.ndarray
     return kept
 
 
-def _split(net: NeuralNet, data: Data, whole: Dataset, rows: np.ndarray) -> tuple[Any, ...]:
+def _split(
+    net: NeuralNet, data: Data, whole: Dataset, rows: np.ndarray, number: int
+) -> tuple[Any, ...]:
     given, split = subset(whole, rows), net.train_split
     y = data.y[rows]
     groups = None if data.groups is None else data.groups[rows]
+    if is_splitter(split):
+        return tuple(Subset(given, side) for side in _one_of(split, rows, y, groups, number))
     if overridden(net, ["get_split_datasets"]) is None and type(split) is ValidSplit:
         stratified = split.stratified and data.task == "multiclass"
         if groups is not None and isinstance(split.cv, numbers.Real):
@@ -133,6 +160,23 @@ def _split(net: NeuralNet, data: Data, whole: Dataset, rows: np.ndarray) -> tupl
             "groups argument, or use skorch.dataset.ValidSplit."
         )
     return net.get_split_datasets(given, y, groups=groups)
+
+
+def _one_of(splitter: Any, rows: np.ndarray, y: Any, groups: Any, number: int) -> tuple[Any, ...]:
+    """Members take the splits in turn, from the last, and pass over those with few training rows.
+
+    Otherwise most members of a `TimeSeriesSplit` would know only the distant past.
+    """
+    try:
+        splits = list(copy.deepcopy(splitter).split(rows, y, groups))[::-1]
+    except ValueError as error:
+        raise ValueError(
+            f"train_split={splitter!r:.80} can't split these {len(rows)} rows: "
+            f"{first_line(error).rstrip('.')}. Give a splitter that suits the data."
+        ) from error
+    most = max(len(train) for train, _ in splits)
+    full = [sides for sides in splits if len(sides[0]) >= _LEAST_TRAINING_SHARE * most]
+    return tuple(full[number % len(full)])
 
 
 def group_splitter(size: Any, stratified: bool, random_state: Any) -> Any:

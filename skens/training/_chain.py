@@ -115,7 +115,10 @@ class _Tracer(TorchFunctionMode):
             given = inspect.signature(link).bind(*args, **kwargs).arguments
         except TypeError:  # an option that the link lacks
             return False
-        x = given.pop("x")
+        x, named = given.pop("x"), given.pop("tensors", {})
+        given |= named
+        if link is _links.table_embedding and self.calls:
+            return False
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         if not (_suits(link, x, given) and all(id(t) in self._names for t in tensors.values())):
             return False

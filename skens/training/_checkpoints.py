@@ -80,7 +80,8 @@ class Checkpoint:
         self._states = [
             # A step of the net's own may gather gradients over the end of an epoch.
             LiveState(
-                run.net, run.training.rng, gradients=bool(overridden(run.net, ["train_step"]))
+                *(run.net, run.training.rng, run.stopping),
+                gradients=bool(overridden(run.net, ["train_step"])),
             )
             for run in runs
         ]

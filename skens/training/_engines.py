@@ -63,6 +63,11 @@ class Engine(ABC):
     def store(self) -> None:  # noqa: B027
         """Bring the nets' weights and optimizers up to date."""
 
+    def begin_validation(self) -> None:
+        """Give the members the weights that are to be validated."""
+        for run in self.runs:
+            run.begin_validation()
+
     def end_epoch(self) -> list[bool]:
         """End each member's epoch, and say whether it goes on."""
         return [run.end_epoch() for run in self.runs]
@@ -178,12 +183,23 @@ class StackedEngine(Engine):
         self._stack.store()
         self._optimizer.store()
 
+    def begin_validation(self) -> None:
+        """Give the members, and so the stack, the weights that are to be validated."""
+        if self.lead.stopping is not None:
+            self._stack.store()
+            super().begin_validation()
+            self._stack.load()
+
     def end_epoch(self) -> list[bool]:
         """End each member's epoch, with its weights up to date if a callback will look at them."""
-        if self._weights_are_read:
+        averaged = self.lead.stopping is not None
+        if self._weights_are_read and not averaged:
             self._stack.store()
         with _quick_accuracy(self.runs):
-            return super().end_epoch()
+            going = super().end_epoch()
+        if averaged:
+            self._stack.load()
+        return going
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from skorch import NeuralNet
 
+from skens.nets._hold_out import Fold
 from skens.nets._plan import Plan
 from skens.training._checkpoints import Folder
 
@@ -29,7 +30,8 @@ class Job:
     precision: str | None = None
     device: Any = None  # where a net trains; by default, on its own device
     index: int = 0  # of the member that it trains
-    fold: int | None = None
+    fold: int | None = None  # of the ensemble's cv
+    hold_out: Fold | None = None  # the rows that it stops on, if it stops by itself
 
     @property
     def file(self) -> str:

@@ -17,6 +17,8 @@ from torch.func import functional_call
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from skens.nets._embedding import TableEmbedding, embed_stacked
+
 
 class _Stacked(nn.Module):
     """`tensors` has the layer's parameters and buffers by name, with a first axis of members."""
@@ -137,6 +139,14 @@ class IndexedEmbedding(nn.Embedding):
         return _without_padding_gradient(output, input, self.padding_idx)
 
 
+class _TableEmbedding(_Stacked):
+    penalty: float
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        by_member = x.unflatten(0, (self.n_members, -1)).mT
+        return embed_stacked(by_member, self.penalty * self.training, self.tensors).mT.flatten(0, 1)
+
+
 class _Dropout(_Stacked):
     p: float
 
@@ -168,4 +178,5 @@ STACKED: dict[type, type[_Stacked]] = {
     nn.LayerNorm: _LayerNorm,
     nn.Embedding: _Embedding,
     nn.Dropout: _Dropout,
+    TableEmbedding: _TableEmbedding,
 }

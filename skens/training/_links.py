@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from skens.nets._embedding import embed_stacked, embed_table
 from skens.training._layers import dropout_mask
 
 # It takes the output's gradient, which it may overwrite, and adds to the weights' gradients. It
@@ -177,6 +178,13 @@ def _by_feature(values: Tensor | float) -> Tensor | float:
     return values.view(len(values), -1, 1) if isinstance(values, Tensor) else values
 
 
+def table_embedding(x: Tensor, penalty: float, **tensors: Tensor) -> tuple[Tensor, Pull]:
+    """A `TableEmbedding`, whose backward pass is left to autograd. It must be the first link."""
+    with torch.enable_grad():
+        y = embed_stacked(x, penalty, tensors)
+    return y.detach(), lambda gradient, _: y.backward(gradient)
+
+
 def cross_entropy(logits: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each member's mean loss, and its gradient by the logits: softmax(logits) - onehot(y)."""
     labels = y.unsqueeze(1)
@@ -190,6 +198,7 @@ def cross_entropy(logits: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Te
 
 
 LINKS: dict[Any, Link] = {
+    embed_table: table_embedding,
     F.linear: linear,
     F.batch_norm: batch_norm,
     F.dropout: dropout,

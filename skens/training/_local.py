@@ -148,5 +148,6 @@ def _run(job: Job, data: Data, jobs: Sequence[Job]) -> Run:
         partial=job.partial,
         restart=job.restart,
         split_seed=jobs[0].seed if job.plan.together else None,
+        fold=job.hold_out,
         precision=job.precision,
     )

@@ -63,6 +63,7 @@ def _epoch(engine: Engine, overseer: Overseer) -> list[bool]:
         engine.read_settings()
         _Pass(engine, training=True).run(overseer)
         if engine.runs[0].validation is not None:
+            engine.begin_validation()
             with torch.no_grad():
                 _Pass(engine, training=False).run(overseer)
 

@@ -65,6 +65,13 @@ class Stack(ABC):
                 for own, values in zip(self._own, slot.by_member(slot.tensor), strict=True):
                     own[name].copy_(values)
 
+    def load(self) -> None:
+        """Copy the weights that train from the members' own modules."""
+        with torch.no_grad():
+            for name, slot in self.slots.items():
+                if slot.tensor.requires_grad:
+                    slot.by_member(slot.tensor).copy_(torch.stack([own[name] for own in self._own]))
+
 
 class MappedStack(Stack):
     """Any module that `torch.func.vmap` can run."""

@@ -53,6 +53,7 @@ BAD = {
     "validation_fraction": [1, "0.1"],
     "tol": [-1, np.inf],
     "module": ["mlp", None, LogisticRegression(), torch.nn.Linear],
+    "encode": ["yes"],
     "criterion": ["mse", None, torch.nn.functional.cross_entropy],
     "optimizer": ["adam", torch.optim.Adam(Net().parameters())],
     "lr": ["0.1", -1],
@@ -204,7 +205,7 @@ DATA = {
 @pytest.mark.parametrize("cls", [VotingClassifier, NetClassifier])
 @pytest.mark.parametrize("message", DATA)
 def test_bad_data(cls, message, blobs, untrained):
-    fitted = small(cls).fit(*blobs)
+    fitted = small(cls).set_params(**{} if cls in ENSEMBLES else {"encode": False}).fit(*blobs)
     expected = fitted.predict_proba(blobs[0])
     untrained()
     with pytest.raises((TypeError, ValueError), match=message):
@@ -276,7 +277,7 @@ def test_a_partial_fit_that_diverges_is_undone(plane, wrap):
     options = {"optimizer": torch.optim.SGD, "optimizer__momentum": 0.9, "random_state": 0}
     hit, spared = (wrap(NetRegressor(max_epochs=3, **options)).fit(X, y) for _ in range(2))
     with pytest.raises(ValueError, match="diverged"):
-        hit.partial_fit(1e15 * X, y)
+        hit.partial_fit(X, 1e15 * y)
     assert_array_equal(hit.predict(X), spared.predict(X))
     assert_array_equal(hit.partial_fit(X, y).predict(X), spared.partial_fit(X, y).predict(X))
 

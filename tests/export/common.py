@@ -43,8 +43,8 @@ def _any_rows(X):
     return (dict.fromkeys(X, rows) if isinstance(X, dict) else rows,)
 
 
-def check_graph(estimator, X, tolerance=1e-5, **options):
-    """So does its graph, for other numbers of rows than it was made with."""
+def check_graph(estimator, X, tolerance=1e-5, table=None, **options):
+    """So does its graph, for other numbers of rows than the example's. X may encode a `table`."""
     example = (tensors(X, slice(3)),)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's own deprecations
@@ -52,13 +52,13 @@ def check_graph(estimator, X, tolerance=1e-5, **options):
             to_torch(estimator), example, dynamic_shapes=_any_rows(X), **options
         )
         graph = program.module()
-    expected = prediction(estimator, X)
+    expected = prediction(estimator, X if table is None else table)
     for rows in (slice(None), slice(1)):
         assert_close(graph(tensors(X, rows)), expected[rows], tolerance)
     return program
 
 
-def check_onnx(estimator, X, tolerance=1e-5, example_rows=3):
+def check_onnx(estimator, X, tolerance=1e-5, example_rows=3, table=None):
     """And so does onnxruntime."""
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
@@ -76,7 +76,7 @@ def check_onnx(estimator, X, tolerance=1e-5, example_rows=3):
     session = runtime.InferenceSession(
         model.SerializeToString(), providers=["CPUExecutionProvider"]
     )
-    expected = prediction(estimator, X)
+    expected = prediction(estimator, X if table is None else table)
     for rows in (slice(None), slice(1)):
         given = tensors(X, rows)
         parts = given.values() if isinstance(given, dict) else [given]

@@ -224,8 +224,8 @@ def test_a_search_over_a_pipeline_in_onnxruntime(blobs):
     pipe = make_pipeline(StandardScaler(), VotingClassifier(small(), 10), WassersteinCombiner())
     search = GridSearchCV(pipe, {"wassersteincombiner__reg": [0.2]}, cv=2).fit(X, y)
     model = check_onnx(search, X, example_rows=1)
-    # One product for each layer and two for each sweep, however many members there are.
-    assert sum(node.op_type in ("MatMul", "Gemm") for node in model.graph.node) <= 2 + 2 * 5
+    # One product for each layer, two for the embedding and each sweep, for any number of members.
+    assert sum(node.op_type in ("MatMul", "Gemm") for node in model.graph.node) <= 2 + 2 + 2 * 5
 
 
 def test_small_numbers_in_onnxruntime(plane):

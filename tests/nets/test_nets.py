@@ -23,18 +23,14 @@ def test_defaults_learn_raw_features_quietly(capsys):
     X, y = load_breast_cancer(return_X_y=True)  # features from 0.001 to 4,000
     net = NetClassifier(random_state=0).fit(X[::2], y[::2])
     assert net.score(X[1::2], y[1::2]) > 0.94
-    assert "valid_loss" not in net.history[-1]
     assert capsys.readouterr() == ("", "")
 
 
 def test_features_near_unit_scale_are_left_alone(blobs):
     X, y = blobs
-    assert (
-        NetClassifier(max_epochs=1).fit(X * [1, 1, 1, 1, 1, 0.01], y).module_.input_scale == 1
-    ).all()
-    assert_allclose(
-        NetClassifier(max_epochs=1).fit(X * 50 + 7, y).module_.input_scale, 50, rtol=1e-5
-    )
+    net = NetClassifier(max_epochs=1, encode=False)
+    assert (net.fit(X * [1, 1, 1, 1, 1, 0.01], y).module_.input_scale == 1).all()
+    assert_allclose(net.fit(X * 50 + 7, y).module_.input_scale, 50, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("shift", "scale"), [(0, 1e-9), (1e10, 1.0), (-5, 1e9)])
@@ -163,7 +159,7 @@ def test_a_module_that_insists_on_its_type(blobs):
 def test_the_default_module_joins_a_dict(blobs):
     X, y = blobs
     parts = {"b": X[:, 2:].reshape(-1, 2, 2), "a": X[:, :2]}
-    expected = NetClassifier(max_epochs=2, random_state=0).fit(X, y).predict_proba(X)
+    expected = NetClassifier(max_epochs=2, encode=False, random_state=0).fit(X, y).predict_proba(X)
     assert_allclose(
         NetClassifier(max_epochs=2, random_state=0).fit(parts, y).predict_proba(parts), expected
     )

@@ -72,18 +72,20 @@ def test_the_variance_factor(plane):
     assert_allclose(automatic, [mean, factor**0.5 * std])
     assert nets[2].partial_fit(X[:5], y[:5]).variance_factor_ == factor
     assert normal().partial_fit(X[:5], y[:5]).variance_factor_ == 1
+    assert normal(max_epochs="auto").fit(X, y).variance_factor_ == 1
     more = normal(max_epochs=0).fit(np.tile(X, (100, 1)), np.tile(y, 100))
     assert 1 < more.variance_factor_ < 1 + (factor - 1) / 3
 
 
 def test_only_the_automatic_decay_spares_the_biases(plane):
     net = normal(max_epochs=1).fit(*plane)
+    names = {weights: name for name, weights in net.module_.named_parameters()}
     found = {
-        weights.ndim: group["weight_decay"]
+        (names[weights].endswith("bias"), group["weight_decay"])
         for group in net.optimizer_.param_groups
         for weights in group["params"]
     }
-    assert found == {1: 0, 2: net.weight_decay_}
+    assert found == {(True, 0), (False, net.weight_decay_)}
     assert net.weight_decay_ > 0
     net.set_params(optimizer__weight_decay=0.5).partial_fit(*plane)
     assert {group["weight_decay"] for group in net.optimizer_.param_groups} == {0.5}

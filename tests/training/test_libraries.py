@@ -150,7 +150,7 @@ def test_a_setting_for_a_callback_that_is_not_there(blobs):
 
 
 def test_settings_reach_a_fitted_nets_optimizer(blobs):
-    net = small(lr=0.5, max_epochs=1).fit(*blobs)
+    net = small(lr=0.05, max_epochs=1).fit(*blobs)
     for params, kind, rate in [
         ({"lr": "auto"}, torch.optim.AdamW, 0.01),
         ({"optimizer__param_groups__0__lr": 0.002}, torch.optim.AdamW, 0.002),
