@@ -3,7 +3,7 @@ Searching over combiners
 ========================
 
 A grid search tries seven combiners on the digits. With ``memory=`` on the pipeline, each fold's
-networks are trained only once. ``./run demo`` runs this.
+networks are trained only once.
 """
 
 import tempfile
