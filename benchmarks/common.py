@@ -97,7 +97,7 @@ def arguments(description, **extra):
         "--data",
         type=Path,
         required=True,
-        help="a folder with letter/letter.npz and uci/concrete.npz; see doc/accuracy.md",
+        help="a folder with the data that doc/accuracy.md lists",
     )
     for name, options in extra.items():
         parser.add_argument(f"--{name}", **options)

@@ -1,0 +1,89 @@
+"""The default ensemble on raw tables: time and memory as the rows grow, and the time of one row."""
+
+import argparse
+import multiprocessing
+import re
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from benchmarks.common import describe_machine, header, in_turns, row
+from skens import NetClassifier, VotingClassifier
+
+
+def mixed_table(n_rows, n_numbers=38, levels=(3, 3, 5, 5, 8, 12, 20, 30, 200, 5000)):
+    """Numbers with gaps, text categories, a date as text and an id; and two classes."""
+    rng = np.random.default_rng(0)
+    columns = {f"n{i}": rng.standard_normal(n_rows, np.float32) for i in range(n_numbers)}
+    score = np.sin(2 * columns["n0"]) + columns["n1"] * columns["n2"]
+    columns["n3"][rng.random(n_rows) < 0.1] = np.nan
+    for index, count in enumerate(levels):
+        codes = rng.integers(count, size=n_rows)
+        score += rng.normal(0, 0.3, count)[codes]
+        columns[f"c{index}"] = pd.Series([f"level {i}" for i in range(count)]).array.take(codes)
+    days = pd.date_range("2020", periods=1500).strftime("%Y-%m-%d")
+    columns["date"] = days.array.take(rng.integers(1500, size=n_rows))
+    columns["id"] = "x" + pd.Series(np.arange(n_rows)).astype(str)
+    return pd.DataFrame(columns), score + rng.logistic(size=n_rows) / 2 > 0
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+
+def fit(n_rows):
+    """The CPU seconds of a fit, and the process's memory before it and at its peak (on Linux)."""
+    torch.set_num_threads(1)
+    VotingClassifier(n_estimators=2).fit(*mixed_table(200))  # for what it imports
+    X, y = mixed_table(n_rows)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    before, start = megabytes("VmRSS"), time.process_time()
+    model = VotingClassifier(random_state=0).fit(X, y)
+    return time.process_time() - start, before, megabytes("VmHWM"), model.oof_score_
+
+
+def growth(sizes):
+    header("Rows", "CPU seconds", "For 1,000 rows", "MB before", "MB at the peak", "Accuracy")
+    for n_rows in sizes:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            seconds, before, peak, score = fresh.submit(fit, n_rows).result()
+        times = f"{seconds:.0f}", f"{1000 * seconds / n_rows:.2f}"
+        row(f"{n_rows:,}", *times, f"{before:,.0f}", f"{peak:,.0f}", f"{score:.3f}")
+
+
+def one_row():
+    torch.set_num_threads(1)
+    X, y = mixed_table(3000, n_numbers=6, levels=(2, 5, 6, 7, 9, 15, 16, 42))
+    X = X.drop(columns=["id", "date"])
+    texts = [name for name in X if name.startswith("c")]
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore", sparse_output=False), texts),
+        remainder=make_pipeline(SimpleImputer(), StandardScaler()),
+    )
+    by_hand = make_pipeline(columns, VotingClassifier(NetClassifier(encode=False))).fit(X, y)
+    raw, frame, record = VotingClassifier().fit(X, y), X[:1], X.iloc[0].to_dict()
+    actions = {
+        "A `ColumnTransformer` before nets with `encode=False`": lambda: by_hand.predict(frame),
+        "The raw row, as a data frame": lambda: raw.predict(frame),
+        "The raw row, as a dict": lambda: raw.predict(record),
+    }
+    seconds = in_turns(actions, 200)
+    header(f"One row of {X.shape[1]} columns", "Milliseconds", "Relative")
+    for name, own in seconds.items():
+        row(name, f"{1000 * own:.1f}", f"{own / next(iter(seconds.values())):.2f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="*", type=int, default=[10**4, 10**5, 10**6])
+    describe_machine()
+    one_row()
+    growth(parser.parse_args().rows)
