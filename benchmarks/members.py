@@ -35,7 +35,8 @@ def letter(folder):
 
 
 def _net(seed):
-    return NetClassifier(max_epochs=30, batch_size=128, lr=0.005, random_state=seed)
+    plain = {"encode": False, "optimizer__betas": (0.9, 0.999)}  # the combiners are what is judged
+    return NetClassifier(max_epochs=30, batch_size=128, lr=0.005, random_state=seed, **plain)
 
 
 def coarse_and_fine(folder, seed):

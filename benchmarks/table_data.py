@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-# No setting was chosen on these: every third table of each task, in the order of the index.
+# No setting was chosen on these: about a third of the tables of each task.
 UNSEEN = (
     *("bank_marketing", "spambase", "beps_vote", "chem97"),
     *("ames", "sacramento", "gss_income", "college"),

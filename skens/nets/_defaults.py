@@ -1,4 +1,4 @@
-"""What "auto" means for NetClassifier and NetRegressor. `benchmarks/defaults.py` measures it."""
+"""What "auto" means for NetClassifier and NetRegressor. `benchmarks/tables.py` measures it."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ def batch_size(n_rows: int, ours: bool) -> int:
     return int(np.clip(2 ** round(math.log2((2 if ours else 4) * math.sqrt(n_rows))), 32, 1024))
 
 
-def steps(n_rows: int, ours: bool, stops: bool) -> float:
-    """The length of a training, or with `stops` its limit. It grows with the root of the rows."""
+def steps(n_rows: int, ours: bool) -> float:
+    """The length of a training, or its limit if it stops early. It grows with the root of the rows."""
     if not ours:
         return max(300, 30 * math.sqrt(n_rows))
-    return min(max(720, 12 * math.sqrt(n_rows)), 60 + 4 * n_rows)
+    few_rows = 10 + n_rows**2 / 100  # which a net soon learns by heart
+    return min(max(720, 12 * math.sqrt(n_rows)), few_rows)
 
 
 def epochs(n_steps: float, n_rows: int, batch_rows: int) -> int:
@@ -59,9 +60,9 @@ def scale_penalty(n_rows: int) -> float:
     return 2.4 / max(n_rows, 500)
 
 
-def decay_with_stopping(n_rows: int) -> float:
-    """The weight decay of a net that stops by itself. It adds up to the same over any length."""
-    return min(0.2, 150 / steps(n_rows, ours=True, stops=True))
+def light_weight_decay(n_rows: int, *, regression: bool) -> float:
+    """For a net that stops by itself, or that has few steps. A longer training needs less."""
+    return min(0.08 if regression else 0.2, 150 / steps(n_rows, ours=True))
 
 
 def weight_decay(n_rows: int, noise: float, *, regression: bool) -> float:

@@ -13,6 +13,7 @@ from skens.nets import _defaults
 from skens.nets._batches import Batches
 from skens.nets._data import Data
 from skens.nets._embedding import count_features
+from skens.nets._hold_out import LEAST_ROWS
 from skens.nets._inputs import one_axis_error
 from skens.nets._layout import Layout, find_layout
 from skens.nets._mlp import MLP
@@ -71,14 +72,15 @@ def _prepare_scaling(net: Any, data: Data, batches: Batches) -> int:
 
 
 def _weight_decay(net: Any, data: Data, batches: Batches) -> float:
-    if net._stopping:
-        return _defaults.decay_with_stopping(len(data))
+    regression = data.task == "regression"
+    if net._stopping or len(data) < LEAST_ROWS:  # too few to judge their noise by
+        return _defaults.light_weight_decay(len(data), regression=regression)
 
     def noise() -> float:
         size = min(_sample_rows(batches), _PILOT_ROWS)
         return _defaults.noise_share(batches.sample(size), data.y[batches.spread(size)])
 
-    share, regression = data.inputs.remembered("noise", noise), data.task == "regression"
+    share = data.inputs.remembered("noise", noise)
     return _defaults.weight_decay(len(data), share, regression=regression) * net._decay_factor
 
 
