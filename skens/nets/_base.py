@@ -258,7 +258,8 @@ class BaseNet(NeuralNet):
         self.max_epochs_ = self.max_epochs
         if self.max_epochs == "auto":
             batch_rows = len(data) if self.batch_size_ == -1 else self.batch_size_
-            steps = _defaults.steps(len(data), self._has_our_module())
+            regression = data.task == "regression"
+            steps = _defaults.steps(len(data), self._has_our_module(), regression=regression)
             self.max_epochs_ = (
                 1 if self._partial else _defaults.epochs(steps, len(data), batch_rows)
             )

@@ -25,12 +25,12 @@ def batch_size(n_rows: int, ours: bool) -> int:
     return int(np.clip(2 ** round(math.log2((2 if ours else 4) * math.sqrt(n_rows))), 32, 1024))
 
 
-def steps(n_rows: int, ours: bool) -> float:
+def steps(n_rows: int, ours: bool, *, regression: bool) -> float:
     """The length of a training, or its limit if it stops early. It grows with the root of the rows."""
     if not ours:
         return max(300, 30 * math.sqrt(n_rows))
     few_rows = 10 + n_rows**2 / 100  # which a net soon learns by heart
-    return min(max(720, 12 * math.sqrt(n_rows)), few_rows)
+    return min(max(1000 if regression else 720, 12 * math.sqrt(n_rows)), few_rows)
 
 
 def epochs(n_steps: float, n_rows: int, batch_rows: int) -> int:
@@ -55,14 +55,14 @@ def embedding_gain(optimizer: Any, lr: Any) -> float:
     return float(np.clip(0.1 / lr, 1, 10)) if adaptive and is_number(lr) and lr > 0 else 1.0
 
 
-def scale_penalty(n_rows: int) -> float:
+def scale_penalty(n_rows: int, *, regression: bool) -> float:
     """The L1 penalty on an embedding's scales. Like a prior, it counts for less with more rows."""
-    return 2.4 / max(n_rows, 500)
+    return (0.5 if regression else 2.4) / max(n_rows, 500)
 
 
 def light_weight_decay(n_rows: int, *, regression: bool) -> float:
     """For a net that stops by itself, or that has few steps. A longer training needs less."""
-    return min(0.08 if regression else 0.2, 150 / steps(n_rows, ours=True))
+    return min(0.08 if regression else 0.2, 150 / steps(n_rows, True, regression=regression))
 
 
 def weight_decay(n_rows: int, noise: float, *, regression: bool) -> float:

@@ -50,7 +50,8 @@ def _prepare_embedding(net: Any, data: Data) -> int:
         return find_layout(data.inputs.source, rows, net.encoder_, more_to_come=net._partial)
 
     found = data.inputs.remembered("layout", layout)
-    penalty = 0.0 if net._partial else _defaults.scale_penalty(len(data))
+    regression = data.task == "regression"
+    penalty = 0.0 if net._partial else _defaults.scale_penalty(len(data), regression=regression)
     gain = _defaults.embedding_gain(
         net.optimizer, net.get_params_for("optimizer").get("lr", net.lr)
     )

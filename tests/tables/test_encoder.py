@@ -64,7 +64,9 @@ def test_kinds_and_names(table):
     ],
 )
 def test_every_library_and_type_gives_the_same_matrix(table, read):
-    X = read(io.BytesIO(table[0].to_csv(index=False).encode()))
+    with np.errstate(invalid="ignore"):  # pandas 2.0 warns as it writes NaN
+        file = io.BytesIO(table[0].to_csv(index=False).encode())
+    X = read(file)
     assert_array_equal(TableEncoder().fit_transform(X), TableEncoder().fit_transform(table[0]))
 
 

@@ -135,7 +135,8 @@ def test_other_libraries_give_the_same_model(fitted, table, convert):
 )
 def test_another_way_to_save_the_file_gives_the_same_model(fitted, table, saved, read):
     (model, X), file = fitted, io.BytesIO()
-    X.assign(listed=pd.to_datetime(X.listed)).to_csv(file, index=False, **saved)
+    with np.errstate(invalid="ignore"):  # pandas 2.0 warns as it writes NaN
+        X.assign(listed=pd.to_datetime(X.listed)).to_csv(file, index=False, **saved)
     again = pd.read_csv(io.BytesIO(file.getvalue()), **read)
     assert_array_equal(clone(model).fit(again, table[1]).predict(again), model.predict(X))
 
