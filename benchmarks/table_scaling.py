@@ -6,6 +6,7 @@ import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -39,24 +40,34 @@ def megabytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
 
 
-def fit(n_rows):
-    """The CPU seconds of a fit, and the process's memory before it and at its peak (on Linux)."""
+def growth(sizes):
+    torch.set_num_threads(1)
+    header("Rows", "CPU seconds", "For 1,000 rows", "Out-of-fold accuracy")
+    for n_rows in sizes:
+        X, y = mixed_table(n_rows)
+        start = time.process_time()
+        score = VotingClassifier(random_state=0).fit(X, y).oof_score_
+        seconds = time.process_time() - start
+        row(f"{n_rows:,}", f"{seconds:.0f}", f"{1000 * seconds / n_rows:.2f}", f"{score:.3f}")
+
+
+def memory_of_fit(n_rows):
+    """The process's megabytes before a fit that is cut to one epoch, and at its peak (on Linux)."""
     torch.set_num_threads(1)
     VotingClassifier(n_estimators=2).fit(*mixed_table(200))  # for what it imports
     X, y = mixed_table(n_rows)
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    before, start = megabytes("VmRSS"), time.process_time()
-    model = VotingClassifier(random_state=0).fit(X, y)
-    return time.process_time() - start, before, megabytes("VmHWM"), model.oof_score_
+    before = megabytes("VmRSS")
+    with mock.patch("skens.nets._defaults.epochs", return_value=1):
+        VotingClassifier(random_state=0).fit(X, y)
+    return before, megabytes("VmHWM")
 
 
-def growth(sizes):
-    header("Rows", "CPU seconds", "For 1,000 rows", "MB before", "MB at the peak", "Accuracy")
-    for n_rows in sizes:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            seconds, before, peak, score = fresh.submit(fit, n_rows).result()
-        times = f"{seconds:.0f}", f"{1000 * seconds / n_rows:.2f}"
-        row(f"{n_rows:,}", *times, f"{before:,.0f}", f"{peak:,.0f}", f"{score:.3f}")
+def memory(n_rows):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        sizes = fresh.submit(memory_of_fit, n_rows).result()
+    header("Rows", "MB before the fit, with the table", "MB at the peak")
+    row(f"{n_rows:,}", *(f"{size:,.0f}" for size in sizes))
 
 
 def one_row():
@@ -83,7 +94,9 @@ def one_row():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="*", type=int, default=[10**4, 10**5, 10**6])
+    parser.add_argument("--rows", nargs="+", type=int, default=[10**4, 10**5, 10**6])
+    sizes = parser.parse_args().rows
     describe_machine()
     one_row()
-    growth(parser.parse_args().rows)
+    memory(max(sizes))
+    growth(sizes)

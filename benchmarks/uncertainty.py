@@ -115,7 +115,7 @@ def fashion(options):
         return
     sets = {"Trouser": [1], "Shirt": [6], "Bag": [8], "Ankle boot": [9], "All shoes": [5, 7, 9]}
     (X, y), test = load_fashion(options.fashion)
-    net = NetClassifier(max_epochs=10, batch_size=256, lr=0.003)
+    net = NetClassifier(max_epochs=10, batch_size=256, lr=0.003, optimizer__betas=(0.9, 0.999))
     detection("Fashion-MNIST", net, (X[:20000], y[:20000]), test, sets, options)
 
 

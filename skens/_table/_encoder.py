@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _CHUNK_VALUES = 2**22
+_LEAST_COMPACT_VALUES = 2**24
 
 
 class TableEncoder(TransformerMixin, BaseEstimator):
@@ -119,17 +120,23 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         check_features(self, X.shape[1], column_names(X), reset=reset)
         return X
 
-    def _encode(self, X: Any) -> np.ndarray:
-        """The matrix for a table with the fitted columns. An array of numbers is not copied."""
+    def _encode(self, X: Any, *, compact: bool = False) -> np.ndarray:
+        """The matrix for a table with the fitted columns. An array of numbers is not copied.
+
+        With `compact`, a large matrix is float32, if that type resolves all its columns.
+        """
         if _is_numeric_array(X) and self._passes_through:
             _check_no_infinity(X, self._labels)
             return X
         widths = [len(_endings(spec)) for spec in self._specs]
-        matrix, start = np.empty((X.shape[0], sum(widths))), 0
+        compact &= X.shape[0] * sum(widths) >= _LEAST_COMPACT_VALUES
+        matrix, start = np.empty((X.shape[0], sum(widths)), np.float32 if compact else float), 0
         for column, name, spec, width in zip(
             columns(X), self._labels, self._specs, widths, strict=True
         ):
             values = _ENCODE[spec["kind"]](column, name, spec)
+            if compact and not _suits_float32(values):
+                return self._encode(X)
             matrix[:, start : start + width] = values.reshape(len(matrix), width)
             start += width
         _check_no_infinity(matrix, self._output_labels)
@@ -147,6 +154,12 @@ def _labels(X: Any) -> list[Any]:
 
 def _is_numeric_array(X: Any) -> bool:
     return isinstance(X, np.ndarray) and X.dtype.kind in "biuf"
+
+
+def _suits_float32(values: np.ndarray) -> bool:
+    low, high = (float(extreme.reduce(values, None)) for extreme in (np.fmin, np.fmax))
+    size = max(-low, high)
+    return not (size > 1e38 or size > 1e4 * (high - low) > 0)
 
 
 def _endings(spec: Spec) -> list[str]:

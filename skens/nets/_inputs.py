@@ -87,7 +87,10 @@ class Inputs:
             return self
 
         def encode() -> Inputs:
-            return Inputs(encoder._encode(self.source), self.whom).take_as_encoded()
+            # Training casts it to that type anyway, and then needs no second copy.
+            compact = self.encoder is not None and torch.get_default_dtype() is torch.float32
+            matrix = encoder._encode(self.source, compact=compact)
+            return Inputs(matrix, self.whom).take_as_encoded()
 
         return self.remembered(encoder._digest, encode)
 

@@ -24,6 +24,7 @@ from torch import nn
 import skens
 from benchmarks.flats import flats
 from skens import NetClassifier, NetRegressor, VotingRegressor
+from skens._table import _encoder
 from skens.nets import MLP, SoftTree, TableEncoder
 from skens.training._chain import ChainStack
 from tests.export.common import check_graph, check_onnx
@@ -243,6 +244,18 @@ def test_validation_sets_and_scoring_callbacks(table, use_caching):
 @pytest.mark.parametrize(("optimizer", "lr"), [(torch.optim.SGD, 0.1), (torch.optim.Adam, 0.05)])
 def test_the_embedding_bears_a_high_rate(plane, optimizer, lr):
     assert quick(optimizer=optimizer, lr=lr, max_epochs=30).fit(*plane).score(*plane) > 0.9
+
+
+def test_a_large_table_is_encoded_in_float32_where_that_loses_nothing(table, monkeypatch):
+    X, y = table
+    expected = quick().fit(X, y).score(X, y)
+    monkeypatch.setattr(_encoder, "_LEAST_COMPACT_VALUES", 1)
+    net = quick().fit(X, y)
+    matrix = net.encoder_.transform(X).astype(np.float32)
+    assert_array_equal(net.encoder_._encode(X, compact=True), matrix, strict=True)
+    assert net.score(X, y) == pytest.approx(expected, abs=0.05)
+    with pytest.warns(UserWarning, match="'area' of X varies by .* float32 can't resolve"):
+        quick().fit(X.assign(area=X.area + 1e12), y)
 
 
 def test_skorchs_forward_takes_the_raw_table(table):
