@@ -56,7 +56,7 @@ def noisy_rows(rng, n_rows, n_features):
 
 def coverage(options):
     thirds = ("Calmest third", "Noisiest third")
-    header("Rows", "Features", "Covered", *thirds, "Excess NLL", "Covered, `variance_factor=1`")
+    header("Rows", "Features", "Covered", *thirds, "Excess NLL")
     for n_rows, n_features in ((300, 1), (300, 10), (2000, 1), (2000, 10), (10000, 10)):
         runs = []
         for seed in options.seeds:
@@ -65,12 +65,10 @@ def coverage(options):
             X, y, mean, std = noisy_rows(rng, 20000, n_features)
             _, nll, covered = judge(model, X, y)
             calm, _, noisy = np.array_split(covered[np.argsort(std)], 3)
-            for net in model.estimators_:  # the factor has no part in the training
-                net.variance_factor_ = 1.0
-            shares = map(np.mean, (covered, calm, noisy, judge(model, X, y)[2]))
+            shares = map(np.mean, (covered, calm, noisy))
             runs.append([*shares, nll + norm.logpdf(y, mean, std).mean()])
-        *shares, unscaled, excess = np.mean(runs, axis=0)
-        row(n_rows, n_features, *(f"{x:.1%}" for x in shares), f"{excess:.2f}", f"{unscaled:.1%}")
+        *shares, excess = np.mean(runs, axis=0)
+        row(n_rows, n_features, *(f"{x:.1%}" for x in shares), f"{excess:.2f}")
 
 
 def doubts(ensemble, X):

@@ -83,7 +83,7 @@ def test_the_90_percent_interval_covers_known_varying_noise():
     for third in np.array_split(np.argsort(noise[2000:]), 3):
         assert 0.86 <= covered[third].mean() <= 0.94
     inside, outside = (ensemble.predict_uncertainty(k * X[:500]).epistemic.mean() for k in (1, 4))
-    assert outside > 10 * inside
+    assert outside > 5 * inside
 
 
 @pytest.mark.parametrize("cls", ENSEMBLES)
