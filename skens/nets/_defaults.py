@@ -26,11 +26,11 @@ def batch_size(n_rows: int, ours: bool) -> int:
 
 
 def steps(n_rows: int, ours: bool, *, regression: bool) -> float:
-    """The length of a training, or its limit if it stops early. It grows with the root of the rows."""
+    """The length of a training, or its limit if it stops early. It grows as √rows."""
     if not ours:
         return max(300, 30 * math.sqrt(n_rows))
     few_rows = 10 + n_rows**2 / 100  # which a net soon learns by heart
-    return min(max(1000 if regression else 720, 12 * math.sqrt(n_rows)), few_rows)
+    return min(max(1000 if regression else 720, 12 * math.sqrt(n_rows)), few_rows, 4800)
 
 
 def epochs(n_steps: float, n_rows: int, batch_rows: int) -> int:
