@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from skens import costs, nets, transport
+from skens import base, costs, nets, transport
+from skens._utils._version import __version__ as __version__
 from skens.combine import (
     ArithmeticCombiner,
     GeometricCombiner,
@@ -39,8 +40,6 @@ if TYPE_CHECKING:
     from skens._export import to_torch
     from skens.io import load, save
 
-__version__ = "0.1.0"
-
 __all__ = [
     "AdversarialTrainingClassifier",
     "AdversarialTrainingRegressor",
@@ -66,6 +65,7 @@ __all__ = [
     "VotingClassifier",
     "VotingRegressor",
     "WassersteinCombiner",
+    "base",
     "compare",
     "costs",
     "load",

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import make_classification
 
-from skens.training import _paths
+from skens._training import _paths
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 import pytest
 
-from skens import _memory
-from skens._memory import available_bytes, check_fits
+from skens._utils import _memory
+from skens._utils._memory import available_bytes, check_fits
 
 GB = 10**9
 

@@ -18,11 +18,14 @@ from sklearn.model_selection import GroupKFold
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
-from skens._checks import is_number
 from skens._compare._metrics import Labelled
 from skens._compare._panel import Panel
 from skens._compare._source import Prediction, predicted
 from skens._compare._stacker import dealt, stack
+from skens._data._data import Data
+from skens._data._inputs import rows_of
+from skens._utils._checks import is_number
+from skens._utils._warnings import warn
 from skens.combine import (
     ArithmeticCombiner,
     GeometricCombiner,
@@ -33,8 +36,6 @@ from skens.combine._base import BaseCombiner
 from skens.combine._table import as_table
 from skens.ensemble._folds import Fold, make_folds
 from skens.ensemble._templates import is_member_list
-from skens.nets._data import Data
-from skens.nets._inputs import rows_of
 
 BASELINE = "arithmetic"
 OWN = "ensemble"
@@ -151,10 +152,9 @@ class Trial:
         weighted = self.data.weights is not None
         if weighted and not has_fit_parameter(model, "sample_weight"):
             weighted = False
-            warnings.warn(
+            warn(
                 f"{name!r} in combiners takes no sample_weight, so it is fitted without weights, "
-                "and scored with them.",
-                stacklevel=4,
+                "and scored with them."
             )
 
         def fit_predict(train: np.ndarray, test: np.ndarray) -> Prediction:
@@ -229,4 +229,4 @@ def _repeat(caught: list[Warning], n_folds: int) -> None:
     counts = Counter(keys)
     for key, warning in dict(zip(keys, caught, strict=True)).items():
         if type(warning) is not UserWarning or counts[key] >= n_folds:
-            warnings.warn(warning, stacklevel=5)
+            warn(warning)

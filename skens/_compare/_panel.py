@@ -13,12 +13,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from skens._checks import preview
 from skens._compare._source import Prediction, Source
+from skens._data._data import Task
+from skens._utils._checks import preview
+from skens._utils._warnings import warn
 from skens.combine import ArithmeticCombiner, _labels
 from skens.combine._links import MissingCostError
 from skens.combine._table import as_table
-from skens.nets._data import Task
 from skens.transport._arrays import as_float, to_numpy
 
 _SAMPLED_LABELS = 64
@@ -170,7 +171,7 @@ def from_table(table: Any, y: Any, **settings: Any) -> Panel:
             "summing to 1; or, for features, put a fitted ensemble first: compare(ensemble, X, y)."
         )
     for warning in caught:
-        warnings.warn(warning.message, stacklevel=4)
+        warn(warning.message)
     # Some of the rows might not show the layout, nor hold every label.
     settings = {"cost": None, "kernel": None, **settings, "member_sizes": mean.member_sizes_}
     if mean._exclusive:

@@ -12,16 +12,17 @@ import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator
 
-from skens._checks import check_n_jobs, is_number
 from skens._compare._entrants import BASELINE, OWN, Trial, read_combiners
 from skens._compare._metrics import Labelled, answered, interval, metrics_for, take
 from skens._compare._panel import Panel, from_estimator, from_members, from_table
 from skens._compare._rows import labels_of, read_rows
 from skens._compare._source import Prediction, take_apart
+from skens._utils._checks import check_n_jobs, is_number
+from skens._utils._seeds import draw_seeds
+from skens._utils._warnings import warn
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
 from skens.combine._truth import warn_if_reordered
-from skens.nets._seeds import draw_seeds
 
 _PARTS = ("diff", "diff_low", "diff_high")
 
@@ -132,7 +133,7 @@ def compare(
             warnings.simplefilter("always")
             found = Trial(panel, data, truth, y, cv, seed, n_jobs).run(named)
         for message in {str(warning.message): warning.message for warning in caught}.values():
-            warnings.warn(message, stacklevel=2)  # once, however many combiners gave it
+            warn(message)  # once, however many combiners gave it
         rows = {name: ("combiner", each) for name, each in found.items()} | rows
     kind = "stage" if panel.table is None else "member"
     members = {
@@ -175,11 +176,10 @@ def _reading(estimator: Any, X: Any, y: Any, *, combines: bool) -> tuple[Callabl
 def _warn_if_one_hot(panel: Panel, truth: Labelled) -> None:
     sums = np.nan_to_num(panel.members.sum(axis=2), nan=1.0)
     if (truth.y.sum(axis=1) == 1).all() and np.allclose(sums, 1, atol=0.05):
-        warnings.warn(
+        warn(
             "y is a matrix, so it is scored as independent labels, each cut at one half. But it "
             "looks one-hot, and the members' probabilities sum to 1. To score one label per row, "
-            "give y.argmax(axis=1).",
-            stacklevel=3,
+            "give y.argmax(axis=1)."
         )
 
 

@@ -10,9 +10,9 @@ from torch.utils.data import Dataset
 
 from skens._compare._metrics import Labelled
 from skens._compare._panel import Panel
+from skens._data._data import Data, read_data
 from skens.combine._table import Table
 from skens.combine._truth import read_truth
-from skens.nets._data import Data, read_data
 
 
 def labels_of(X: Any, y: Any, *, classify: bool, whom: str) -> Any:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from skens._checks import first_line
 from skens._export._barycenter import Barycenter
 from skens._export._kernels import hold
 from skens._export._parts import Part, check_not_overridden, check_width, laid_out, refusal
+from skens._utils._checks import first_line
 from skens.combine import WassersteinCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._means import _Mean

@@ -30,14 +30,14 @@ from skens._export._transformers import (
     positions,
     transformer_module,
 )
+from skens._training._foreign import is_plain_net, unfrozen
+from skens._training._head import Head
 from skens.combine._base import BaseCombiner
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._boosting import Boosting, _for_head
 from skens.ensemble._combining import Combining, _is_ours
 from skens.ensemble._fusion import _Fusion
 from skens.ensemble._standalone import Standalone
-from skens.nets._head import Head
-from skens.training._foreign import is_plain_net, unfrozen
 
 Steps = list[nn.Module]
 

@@ -25,10 +25,10 @@ from skens._export._parts import (
     refusal,
 )
 from skens._export._rows import output_of
-from skens.nets._batches import loader_options
-from skens.nets._head import Head
-from skens.nets._skorch import deep_copy
-from skens.nets._tensors import Cast, float_type, map_tensors, tensors_in, with_tensors
+from skens._training._batches import loader_options
+from skens._training._head import Head
+from skens._training._skorch import deep_copy
+from skens._utils._tensors import Cast, float_type, map_tensors, tensors_in, with_tensors
 
 _BEFORE_THE_OUTPUT = ("infer", "evaluation_step", "get_iterator", "get_dataset")
 _INTO_THE_MODULE = "Move that work into the module's forward"

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from skens.nets._skorch import _STOCK_MODULES
-from skens.nets._tensors import float_type, map_tensors, tensors_in
+from skens._training._skorch import _STOCK_MODULES
+from skens._utils._tensors import float_type, map_tensors, tensors_in
 
 
 class Part(nn.Module):

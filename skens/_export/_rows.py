@@ -7,7 +7,6 @@ exporters let that pass. So while it is recorded, the module finds a `len` that 
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,8 +16,9 @@ from torch import nn
 from torch.fx.experimental import symbolic_shapes
 
 from skens._export._parts import is_recorded
-from skens.nets._head import primary
-from skens.nets._tensors import call, tensors_in
+from skens._training._head import primary
+from skens._utils._tensors import call, tensors_in
+from skens._utils._warnings import warn
 
 # The ONNX exporter only narrows the range of a size, which an older torch does not look at.
 _is_fixed = getattr(symbolic_shapes, "has_static_value", symbolic_shapes.is_concrete_int)
@@ -33,11 +33,10 @@ def output_of(module: nn.Module, X: Any) -> torch.Tensor:
     with _open_len(module):
         output = primary(call(module, X))
     if was_open and _is_fixed(rows):
-        warnings.warn(
+        warn(
             f"{type(module).__name__}.forward fixes the number of rows at the example's, so "
             "the graph takes no other. Count rows by x.shape[0], and neither loop over them nor "
-            "turn the count into an int or float.",
-            stacklevel=2,
+            "turn the count into an int or float."
         )
     return output
 

@@ -9,13 +9,13 @@ import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from skens._checks import fresh_fit
-from skens._features import check_features, check_input_features
 from skens._table._cells import Cells, level_of
 from skens._table._dates import PARTS, parse_dates
 from skens._table._frames import check_eager, column_names, columns, from_records, is_frame
 from skens._table._inference import Spec, check_separated, infer, numbers_spec, times_of
 from skens._table._words import project_words
+from skens._utils._checks import fresh_fit
+from skens._utils._features import check_features, check_input_features
 
 if TYPE_CHECKING:
     import pandas as pd

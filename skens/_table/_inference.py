@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from skens._checks import preview
 from skens._table._cells import Cells, case_matters, level_of
 from skens._table._dates import ORDERS, PARTS, TIME_TYPE, parse_dates
 from skens._table._words import fit_words
+from skens._utils._checks import preview
+from skens._utils._warnings import warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,11 +64,10 @@ def _warn_of_strays(cells: Cells, strays: np.ndarray, name: Any, what: str) -> l
     if strays.any():
         row, text = cells.first_row(strays)
         header = " If that is a header, skip the lines above it with skiprows=." * (row < 5)
-        warnings.warn(
+        warn(
             f"The column {name!r} of X holds {what}, but also {preview(cells.texts[strays])}, "
             f"which count as missing values; the first is {text!r} in row {row}. Correct them, or "
-            f"name them in read_csv's na_values=.{header}",
-            stacklevel=2,
+            f"name them in read_csv's na_values=.{header}"
         )
     return cells.texts[strays].tolist()
 
@@ -82,11 +81,10 @@ def _as_numbers(cells: Cells, name: Any) -> Spec | None:
     if (strays := _strays(cells, read[decimal])) is None:
         return None
     if (commas := commas & read[decimal]).any() and read["."].sum() == read[","].sum():
-        warnings.warn(
+        warn(
             f"The comma in the column {name!r} of X, as in {cells.first_row(commas)[1]!r}, may "
             "mark decimals or thousands, and is read as thousands. Settle it with read_csv's "
-            "decimal= or thousands=.",
-            stacklevel=2,
+            "decimal= or thousands=."
         )
     return numbers_spec(decimal=decimal, strays=_warn_of_strays(cells, strays, name, "numbers"))
 
@@ -109,11 +107,10 @@ def _as_dates(cells: Cells, name: Any) -> Spec | None:
         return None
     differs = times["day first"].view(np.int64) != times[order].view(np.int64)
     if order == "month first" and n_read["day first"] == n_read[order] and differs.any():
-        warnings.warn(
+        warn(
             f"The dates in the column {name!r} of X, such as {cells.first_row(differs)[1]!r}, may "
             "have the day or the month first, and are read with the month first. Settle it with "
-            "read_csv's parse_dates= and dayfirst=.",
-            stacklevel=2,
+            "read_csv's parse_dates= and dayfirst=."
         )
     return _date(times[order][cells.codes], order, _warn_of_strays(cells, strays, name, "dates"))
 

@@ -1,6 +1,6 @@
 """Combiners: from a table of members' probabilities to one prediction per row."""
 
-from skens._public import publish as _publish
+from skens._utils._public import publish as _publish
 from skens.combine._means import ArithmeticCombiner, GeometricCombiner, MajorityCombiner
 from skens.combine._wasserstein import WassersteinCombiner
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from skens._checks import preview, suggestion
+from skens._utils._checks import preview, suggestion
+from skens._utils._warnings import warn
 from skens.combine import _labels
 from skens.combine._layout import Member, title
 from skens.combine._links import Link, MissingCostError
@@ -283,10 +283,9 @@ def _by_label(name: str, matrix: Any, who: str, member: Member, targets: Targets
     if 0 < len(odd) < len(labels) and not isinstance(matrix, Labelled):
         alike = sorted(map(_labels.loose, labels)) == sorted(map(_labels.loose, targets.labels))
         if alike:
-            warnings.warn(
+            warn(
                 f"The targets are not quite the labels of {who}."
-                f"{_labels.near_misses(odd, targets.labels)} Rename the columns of {name}.",
-                stacklevel=2,
+                f"{_labels.near_misses(odd, targets.labels)} Rename the columns of {name}."
             )
     rows, chosen = _labels.positions(labels, index), _labels.positions(targets.labels, columns)
     if isinstance(matrix, Labelled):

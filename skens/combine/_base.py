@@ -10,10 +10,10 @@ import torch
 from sklearn.base import ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from skens._bar import rows_bar
-from skens._checks import check_positive, is_number, preview
-from skens._features import check_features, check_input_features
-from skens._memory import check_fits
+from skens._utils._bar import rows_bar
+from skens._utils._checks import check_positive, is_number, preview
+from skens._utils._features import check_features, check_input_features
+from skens._utils._memory import check_fits
 from skens.combine import _labels
 from skens.combine._fitting import Fitting
 from skens.combine._plans import plan_frame

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from skens._checks import (
+from skens._utils._checks import (
     check_option,
     check_verbose,
     device_if_present,
     fresh_fit,
     preview,
 )
-from skens._features import check_features
+from skens._utils._features import check_features
+from skens._utils._warnings import warn
 from skens.combine import _alignment, _labels, _settings, _strays
 from skens.combine._layout import Member, check_sizes, find_members, resembles_predictions
 from skens.combine._learning import check_learning_fits, cross_fitted, learn_links
@@ -310,11 +310,10 @@ class Fitting(Pooling, BaseEstimator):
         mass = (rows.members[0].T @ weights) / weights.sum(axis=0).clip(min=1e-300) + 1e-9
         self.calibration_ = None
         self._set_links([Link(Similarity(mass / mass.sum(axis=1, keepdims=True)))])
-        warnings.warn(
+        warn(
             "X is not a table of members' probabilities, so it is read as one member's scores, "
             "whose cost is learned from y and not tuned. To combine members, give each a block "
-            "that sums to 1.",
-            stacklevel=4,
+            "that sums to 1."
         )
         return self
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from skens._checks import preview
+from skens._utils._checks import preview
 from skens.costs._names import is_missing
 
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skens._checks import is_number
+from skens._utils._checks import is_number
 from skens.combine._labels import check_distinct
 
 SUM_TOLERANCE = 0.05  # wide enough for rounded files, too narrow for a wrong layout

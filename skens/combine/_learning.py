@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from skens._memory import check_fits
+from skens._utils._memory import check_fits
 from skens.combine._links import Link
 from skens.combine._table import Kind, Rows
 from skens.combine._truth import FOLDS

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from scipy import sparse
 
-from skens._memory import check_fits
+from skens._utils._memory import check_fits
 from skens.costs import AttributeTable, Cost, Similarity
 from skens.transport import Kernel, SparseKernel
 from skens.transport._inputs import GO_SPARSE

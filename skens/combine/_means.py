@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from skens._docs import documented
+from skens._utils._docs import documented
 from skens.combine._base import BaseCombiner
 from skens.combine._docs import PARTS
 from skens.combine._links import Link, for_each

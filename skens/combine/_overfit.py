@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from skens._utils._warnings import warn
 from skens.combine._layout import title
 from skens.combine._links import Link, for_each
 from skens.combine._table import Kind, Rows
@@ -41,11 +41,10 @@ def warn_of_training_rows(
         sign = f"Unlike the others, {title(perfect[0], names[perfect[0]])} is right on all"
     else:
         return
-    warnings.warn(
+    warn(
         f"{sign} of the {len(rows.truth.y)} rows of X, as if they were training rows. What is "
         "learned from those is overconfident on new ones. Give held-out or out-of-fold "
-        "predictions: set cv= on an ensemble in a pipeline, or give it the combiner as combiner=.",
-        stacklevel=5,
+        "predictions: set cv= on an ensemble in a pipeline, or give it the combiner as combiner=."
     )
 
 

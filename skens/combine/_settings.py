@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from skens._checks import preview
+from skens._utils._checks import preview
 from skens.combine import _labels
 from skens.combine._alignment import per_member
 from skens.combine._layout import Member

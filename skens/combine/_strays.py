@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from skens._checks import preview
+from skens._utils._checks import preview
+from skens._utils._warnings import warn
 from skens.combine._layout import SUM_TOLERANCE, row_totals
 from skens.combine._table import Table
 
@@ -45,10 +45,9 @@ def warn_of_members_first(table: Table) -> None:
     """Warn of a 3-D table that has as many members as tables have rows, and as few rows."""
     n_rows, n_members = len(table.values), table.values.shape[1] // (table.depth or 1)
     if table.depth and 1 < n_rows <= _USUAL_MEMBERS < n_members:
-        warnings.warn(
+        warn(
             f"X is read as {n_rows} rows of {n_members} members. If it holds {n_rows} members, "
-            "stack them with np.stack(..., axis=1).",
-            stacklevel=4,
+            "stack them with np.stack(..., axis=1)."
         )
 
 

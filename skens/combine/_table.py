@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from sklearn.utils.validation import check_array
 
-from skens._checks import preview
+from skens._utils._checks import preview
 from skens.combine._layout import LAYOUT_HINT, SUM_TOLERANCE, percent_hint, title
 from skens.costs._names import is_frame, not_numeric
 from skens.transport._arrays import (

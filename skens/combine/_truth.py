@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import sparse
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
+from skens._utils._warnings import warn
 from skens.combine import _labels
 from skens.combine._table import Table
 from skens.costs._names import is_missing
@@ -104,20 +104,18 @@ def warn_if_reordered(X: Any, y: Any) -> None:
     if own is None or other is None or len(own) != len(other) or own.equals(other):
         return
     if own.is_unique and other.is_unique and own.isin(other).all():
-        warnings.warn(
+        warn(
             "y has the index of X in another order, but rows are matched by position. Give "
-            "y.loc[X.index]; or y.to_numpy(), if the positions are right.",
-            stacklevel=3,
+            "y.loc[X.index]; or y.to_numpy(), if the positions are right."
         )
 
 
 def warn_of_one_class(truth: Truth) -> None:
     """Warn if there is nothing in the rows that count to tell labels apart by."""
     if len(np.unique(truth.y[truth.weights > 0])) == 1:
-        warnings.warn(
+        warn(
             "y holds only one class, so what is learned from it favours that class on every row. "
-            "Give rows of several classes, or leave tune and learn_cost out.",
-            stacklevel=5,
+            "Give rows of several classes, or leave tune and learn_cost out."
         )
 
 

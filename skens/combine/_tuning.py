@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 from sklearn.utils import Bunch
 
-from skens._memory import check_fits
+from skens._utils._memory import check_fits
 from skens.combine._calibration import from_logits
 from skens.combine._confusions import fit_confusions
 from skens.combine._links import Link, dense_costs

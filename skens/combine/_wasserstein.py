@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from skens._checks import check_device, check_positive
-from skens._docs import documented
+from skens._utils._checks import check_device, check_positive
+from skens._utils._docs import documented
+from skens._utils._warnings import warn
 from skens.combine._base import BaseCombiner
 from skens.combine._docs import PARTS
 from skens.combine._links import Link, auto_reg, for_each, have_costs
@@ -135,7 +135,7 @@ class WassersteinCombiner(BaseCombiner):
         self.reg_: Any = self.reg
         if balanced and not have_costs(links):
             if self.reg != "auto":
-                warn_idle_reg(self.reg, stacklevel=6)
+                warn_idle_reg(self.reg)
             self.reg_ = None
         elif self.reg == "auto":
             self.reg_ = auto_reg(heard) if have_costs(heard) else _KERNEL_REG
@@ -174,4 +174,4 @@ class WassersteinCombiner(BaseCombiner):
 
     def _warn_unconverged(self, converged: np.ndarray) -> None:
         message = not_converged(converged, self.n_iter_, self._tol)
-        warnings.warn(message, ConvergenceWarning, stacklevel=5)
+        warn(message, ConvergenceWarning)

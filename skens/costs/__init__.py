@@ -4,7 +4,7 @@ Each builder returns a labelled matrix. A combiner takes it as `cost` or as `ker
 aligns it by name.
 """
 
-from skens._public import publish as _publish
+from skens._utils._public import publish as _publish
 from skens.costs._counts import from_confusion, from_cooccurrence
 from skens.costs._matrices import AttributeTable, Cost, Similarity
 from skens.costs._structure import from_graph, from_hierarchy, from_mapping

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from skens._checks import check_positive
-from skens._memory import check_fits
+from skens._utils._checks import check_positive
+from skens._utils._memory import check_fits
 from skens.costs._matrices import Cost, Similarity
 from skens.costs._names import (
     as_labels,

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import sparse
 
-from skens._checks import check_option, is_number, preview
+from skens._utils._checks import check_option, is_number, preview
 from skens.costs._names import (
     as_dense,
     as_labels,

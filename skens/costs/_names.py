@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from skens._checks import ID_NAME, is_number, preview, suggestion
+from skens._utils._checks import ID_NAME, is_number, preview, suggestion
 from skens.transport._arrays import to_numpy
 from skens.transport._inputs import as_numbers, check_room
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from skens._checks import check_option, check_positive
-from skens._memory import check_fits
+from skens._utils._checks import check_option, check_positive
+from skens._utils._memory import check_fits
 from skens.costs._matrices import AttributeTable, Cost
 from skens.costs._names import is_frame, labelled_rows, pick_labels
 from skens.transport._arrays import full_precision

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from skens._checks import is_number
+from skens._utils._checks import is_number
 from skens.costs._matrices import Similarity
 from skens.costs._names import check_ordered, is_group
 

@@ -1,6 +1,6 @@
 """Ensembles: each trains members by one strategy."""
 
-from skens._public import publish as _publish
+from skens._utils._public import publish as _publish
 from skens.ensemble._adversarial import AdversarialTrainingClassifier, AdversarialTrainingRegressor
 from skens.ensemble._bagging import BaggingClassifier, BaggingRegressor
 from skens.ensemble._fast_geometric import FastGeometricClassifier, FastGeometricRegressor

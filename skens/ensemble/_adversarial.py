@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from skens._checks import is_number
+from skens._training._plan import Plan
+from skens._training._step import Step
+from skens._utils._checks import is_number
+from skens._utils._tensors import tensors_in, with_tensors
+from skens._utils._warnings import warn
 from skens.ensemble._combining import CombiningClassifier
 from skens.ensemble._crew import Crew
 from skens.ensemble._docs import leaf
 from skens.ensemble._standalone import Standalone
 from skens.ensemble._tasks import Regressor
-from skens.nets._plan import Plan
-from skens.nets._step import Step
-from skens.nets._tensors import tensors_in, with_tensors
 
 _PARAMETERS = """
 epsilon : float, default=0.01
@@ -54,10 +54,9 @@ class _Attack(Plan):
             most = max(float(high.max()) for _, high in self.bounds.values())
             slack = 1e-6 * max(abs(least), abs(most))  # for the cast to the module's type
             if least < self.clip[0] - slack or most > self.clip[1] + slack:
-                warnings.warn(
+                warn(
                     f"clip={self.clip!r}, but X runs from {least:.4g} to {most:.4g}, so clipping "
-                    "moves some inputs further than epsilon. Widen clip, or set it to True.",
-                    stacklevel=2,
+                    "moves some inputs further than epsilon. Widen clip, or set it to True."
                 )
 
     def loss(self, step: Step) -> torch.Tensor:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from skens._checks import check_option, is_number
+from skens._training._plan import Plan
+from skens._utils._checks import check_option, is_number
+from skens._utils._warnings import warn
 from skens.ensemble._combining import CombiningClassifier
 from skens.ensemble._crew import Crew
 from skens.ensemble._docs import leaf
 from skens.ensemble._standalone import Standalone
 from skens.ensemble._tasks import Regressor
-from skens.nets._plan import Plan
 
 _PARAMETERS = """
 bootstrap : bool, default=True
@@ -109,10 +109,9 @@ class _Bagging(Standalone):
         if not scored.any():
             raise ValueError("Every member drew every row, so oob_score has none. Give more rows.")
         if scored.mean() < 0.95:
-            warnings.warn(
+            warn(
                 f"{np.sum(~scored)} of {len(scored)} rows were drawn by every member, so "
-                "oob_score_ leaves them out. Raise n_estimators.",
-                stacklevel=6,
+                "oob_score_ leaves them out. Raise n_estimators."
             )
         values = np.full((len(data), self._n_outputs), np.nan)
         values[scored] = self._combine(table[scored])

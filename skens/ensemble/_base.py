@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 import zlib
 from abc import abstractmethod
 from collections import Counter
@@ -15,14 +14,20 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import get_tags
 
-from skens._checks import (
+from skens._data._data import Data, read_data
+from skens._data._inputs import Inputs
+from skens._stack._cache import forget
+from skens._training._divergence import undone_on_error
+from skens._utils._checks import (
     check_n_jobs,
     check_option,
     check_positive,
     check_verbose,
     fresh_fit,
 )
-from skens._interrupt import PartlyFitted, interruptible
+from skens._utils._interrupt import PartlyFitted, interruptible
+from skens._utils._seeds import draw_seeds
+from skens._utils._warnings import warn
 from skens.ensemble._crew import Crew
 from skens.ensemble._devices import check_devices
 from skens.ensemble._fitted import FittedEnsemble
@@ -37,11 +42,6 @@ from skens.ensemble._templates import (
 )
 from skens.nets import MLP, SoftTree
 from skens.nets._base import BaseNet
-from skens.nets._cache import forget
-from skens.nets._data import Data, read_data
-from skens.nets._divergence import undone_on_error
-from skens.nets._inputs import Inputs
-from skens.nets._seeds import draw_seeds
 
 Self = TypeVar("Self", bound="BaseEnsemble")
 
@@ -153,7 +153,7 @@ class BaseEnsemble(FittedEnsemble):
             folder, self._seed = open_checkpoints(self, data, self._seed, earlier)
         crew = Crew(self, templates, data, self._seed, partial=partial, folder=folder)
         try:
-            with crew:
+            with crew.trainer:
                 table = self._fit_members(crew, earlier)
                 self._score_held_out_rows(data, earlier)
         except KeyboardInterrupt as interrupt:
@@ -213,10 +213,9 @@ class BaseEnsemble(FittedEnsemble):
 
     def _partial_fit(self: Self, *arguments: Any, classes: Any = None) -> Self:
         if self.checkpoint_dir is not None:
-            warnings.warn(
+            warn(
                 f"checkpoint_dir={self.checkpoint_dir!r} has no effect on partial_fit. Call "
-                "skens.save between the calls instead.",
-                stacklevel=3,
+                "skens.save between the calls instead."
             )
         with interruptible():
             if hasattr(self, "estimators_"):
@@ -241,7 +240,7 @@ class BaseEnsemble(FittedEnsemble):
         self._check_same_problem(data)
         crew = Crew(self, templates, data, self._seed, partial=True)
         try:
-            with crew, undone_on_error(self.estimators_):
+            with crew.trainer, undone_on_error(self.estimators_):
                 self._train_further(crew)
         except KeyboardInterrupt as interrupt:
             raise PartlyFitted(
@@ -292,10 +291,9 @@ class BaseEnsemble(FittedEnsemble):
                 "members, or set warm_start=False."
             )
         if names == self._names:
-            warnings.warn(
+            warn(
                 f"With warm_start=True and n_estimators still {len(names)}, fit adds no member. "
-                "Raise n_estimators, or call partial_fit to train the members further.",
-                stacklevel=5,
+                "Raise n_estimators, or call partial_fit to train the members further."
             )
 
     def _note_path(self, crew: Crew, earlier: Any) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,14 @@ import numpy as np
 import torch
 from skorch import NeuralNet
 
-from skens._checks import check_positive, is_number
+from skens._data._data import Data
+from skens._data._inputs import Inputs
+from skens._training._head import Head
+from skens._training._jobs import Job
+from skens._training._plan import Plan
+from skens._training._step import Step
+from skens._utils._checks import check_positive, is_number
+from skens._utils._warnings import warn
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._crew import Crew
 from skens.ensemble._devices import check_one_device
@@ -21,13 +27,7 @@ from skens.ensemble._finished import Finished
 from skens.ensemble._stopping import Watch, hold_out, uses_absolute_error
 from skens.ensemble._tasks import Classifier
 from skens.nets import NetRegressor
-from skens.nets._data import Data
-from skens.nets._head import Head
-from skens.nets._inputs import Inputs
-from skens.nets._plan import Plan
 from skens.nets._predict import predict_scores
-from skens.nets._step import Step
-from skens.training._jobs import Job
 
 PARAMETERS = """
 shrinkage_rate : float, default=1.0
@@ -124,10 +124,7 @@ class Boosting(BaseEnsemble):
         check_positive("tol", self.tol, also=[0, 0.0])
         for name in ("validation_fraction", "tol") if self.n_iter_no_change is None else ():
             if (value := getattr(self, name)) != getattr(Boosting, name):
-                warnings.warn(
-                    f"{name}={value} has no effect without early stopping. Set n_iter_no_change.",
-                    stacklevel=5,
-                )
+                warn(f"{name}={value} has no effect without early stopping. Set n_iter_no_change.")
 
     def _fit_members(self, crew: Crew, earlier: Any) -> None:
         data, rows, watch = crew.data, None, None

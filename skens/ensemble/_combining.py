@@ -13,7 +13,13 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression
 from skorch import NeuralNet
 
-from skens._checks import preview
+from skens._data._data import Data
+from skens._data._inputs import Inputs
+from skens._training._foreign import check_foreign, predict_foreign, why_foreign
+from skens._training._jobs import Job
+from skens._training._trainer import Trainer
+from skens._utils._checks import preview
+from skens._utils._seeds import derive
 from skens.combine import ArithmeticCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
@@ -21,14 +27,7 @@ from skens.combine._truth import Truth
 from skens.ensemble._crew import Crew
 from skens.ensemble._standalone import Standalone
 from skens.ensemble._tasks import Classifier
-from skens.nets._data import Data
-from skens.nets._inputs import Inputs
-from skens.nets._plan import Plan
 from skens.nets._predict import predict
-from skens.nets._seeds import derive
-from skens.training._foreign import check_foreign, predict_foreign, why_foreign
-from skens.training._jobs import Job, Settings
-from skens.training._shares import train
 
 
 class Combining(Standalone):
@@ -126,9 +125,7 @@ class Combining(Standalone):
             k for k, v in step.get_params().items() if k.endswith("random_state") and v is None
         ]
         step.set_params(**dict.fromkeys(unseeded, seed))
-        job = Job("The last step", step, None, seed, Plan())
-        if interrupt := train([job], data, Settings()).interrupt:
-            raise interrupt
+        Trainer(data).train([Job("The last step", step, seed)])
 
     def _apply_last_step(self, step: Any, table: np.ndarray) -> np.ndarray:
         if self._unmet is not None:

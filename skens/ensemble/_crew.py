@@ -12,20 +12,20 @@ from sklearn.base import clone
 from skorch import NeuralNet
 from skorch.callbacks import Checkpoint, TrainEndCheckpoint
 
+from skens._data._data import Data
+from skens._data._hold_out import Fold
+from skens._training._checkpoints import Folder
+from skens._training._foreign import check_foreign, why_foreign
+from skens._training._jobs import Job, Result
+from skens._training._plan import Plan
+from skens._training._precision import check_precision
+from skens._training._progress import Progress
+from skens._training._skorch import unfitted_copy
+from skens._training._trainer import Trainer
+from skens._utils._seeds import derive, draw_seeds
 from skens.ensemble._devices import listed_devices
 from skens.ensemble._restart import Restart
 from skens.ensemble._templates import Template
-from skens.nets._data import Data
-from skens.nets._hold_out import Fold
-from skens.nets._plan import Plan
-from skens.nets._precision import check_precision
-from skens.nets._seeds import derive, draw_seeds
-from skens.nets._skorch import unfitted_copy
-from skens.training._checkpoints import Folder
-from skens.training._foreign import check_foreign, why_foreign
-from skens.training._jobs import Job, Settings, Trained
-from skens.training._progress import Progress
-from skens.training._shares import train
 
 _SET_PER_MEMBER = ("random_state", "verbose", "device", "callbacks")
 
@@ -45,20 +45,18 @@ class Crew:
     ) -> None:
         self.templates, self.data, self.partial = templates, data, partial
         self._ensemble, self._seed = ensemble, seed
-        self.reasons: list[str | None] = []  # for each trained member, why it was not stacked
         self._precision = check_precision(ensemble.mixed_precision)
         if self._precision is not None:
             _check_can_mix(templates, ensemble.mixed_precision)
-        self._folder, self._n_trainings = folder, 0
-        self._progress = Progress(type(ensemble).__name__) if ensemble.verbose == 1 else None
-        self._so_far: dict[int | None, dict[int, Trained]] = {}  # by fold and member
+        progress = Progress(type(ensemble).__name__) if ensemble.verbose == 1 else None
+        devices = listed_devices(ensemble.device)
+        self.trainer = Trainer(data, ensemble.vectorize, ensemble.n_jobs, devices, folder, progress)
+        self.train = self.trainer.train
 
-    def __enter__(self) -> Crew:
-        return self
-
-    def __exit__(self, error: type | None, *_: Any) -> None:
-        if self._progress is not None:
-            self._progress.close(complete=error is None)
+    @property
+    def reasons(self) -> list[str | None]:
+        """For each trained member, why it was not stacked."""
+        return [result.fallback_reason for _, result in self.trainer.results]
 
     def new(
         self, index: int, plan: Plan, rows: np.ndarray | None = None, fold: int | None = None
@@ -80,7 +78,7 @@ class Crew:
             }
         )
         job = self._job(estimator, index, fold, plan, rows)
-        job.restart = Restart.of(self._ensemble.reinitialize, template.estimator)
+        job.reinitialize = Restart.of(self._ensemble.reinitialize, template.estimator)
         return job
 
     def resumed(
@@ -109,7 +107,8 @@ class Crew:
         if why_foreign(estimator):
             check_foreign(name, estimator, self.data)
         (seed,) = draw_seeds(self._random_state(index, fold), 1)
-        job = Job(name, estimator, id(template.estimator), seed, plan, rows, index=index, fold=fold)
+        job = Job(name, estimator, seed, plan, rows, index=index, fold=fold)
+        job.kind = id(template.estimator)
         job.partial, job.precision = self.partial, self._precision
         own_rows = plan.hold_out == "other" and not plan.together
         job.hold_out = Fold(self._seed, index if own_rows else 0)
@@ -129,59 +128,35 @@ class Crew:
         _separate_checkpoints(net, name)
         return net
 
-    def train(
-        self, jobs: Sequence[Job], lone: str | None = None, later: Sequence[float | None] = ()
-    ) -> list[Trained]:
-        """Run the jobs.
-
-        `lone` is the strategy's reason for not stacking them, if it has one. `later` has an entry
-        for each job that will follow: its epochs, or None for a further member like these.
-        """
-        ensemble, progress, folder = self._ensemble, self._progress, self._folder
-        self._n_trainings += 1
-        if folder is not None:
-            folder = folder._replace(prefix=f"{folder.prefix}{self._n_trainings}-")
-        devices = listed_devices(ensemble.device)
-        settings = Settings(
-            ensemble.vectorize, ensemble.n_jobs, devices, lone, folder, later.count(None)
-        )
-        report = None
-        if progress is not None:
-            progress.begin([job.name for job in jobs], later)
-            report = progress.update
-        results, interrupt = train(jobs, self.data, settings, report)
-        for job, result in zip(jobs, results, strict=True):
-            if result.share:
-                self.reasons.append(result.reason)
-                team = self._so_far.setdefault(job.fold, {})
-                share = max(team.get(job.index, result).share, result.share)
-                team[job.index] = result._replace(share=share)
-        if interrupt is not None:
-            raise interrupt
-        return results
-
-    def worth_keeping(self, folds: Sequence[int | None], *, warm: bool) -> list[dict[int, Trained]]:
+    def worth_keeping(self, folds: Sequence[int | None], *, warm: bool) -> list[dict[int, Result]]:
         """After Ctrl-C: for each fold, the members by number that would not spoil the others.
 
         Those have had at least half as much training as the furthest copy of the same estimator;
         and a whole epoch, if any member has.
         """
-        teams = [dict(sorted(self._so_far.get(fold, {}).items())) for fold in folds]
+        so_far: dict[int | None, dict[int, Result]] = {}
+        for job, result in self.trainer.results:
+            team = so_far.setdefault(job.fold, {})
+            done = max(team.get(job.index, result).fraction_done, result.fraction_done)
+            team[job.index] = result._replace(fraction_done=done)
+        teams = [dict(sorted(so_far.get(fold, {}).items())) for fold in folds]
         members = [item for team in teams for item in team.items()]
         kinds = [id(template.estimator) for template in self.templates]
         furthest = {kinds[0]: float(warm and not self.templates[0].listed)}
         for index, each in members:
-            furthest[kinds[index]] = max(furthest.get(kinds[index], 0.0), each.share)
+            furthest[kinds[index]] = max(furthest.get(kinds[index], 0.0), each.fraction_done)
         begun = any(_had_an_epoch(each) for _, each in members)
 
-        def counts(index: int, each: Trained) -> bool:
-            far = each.share >= furthest[kinds[index]] / 2 and (_had_an_epoch(each) or not begun)
-            return far or bool(each.kept)
+        def counts(index: int, each: Result) -> bool:
+            far = each.fraction_done >= furthest[kinds[index]] / 2 and (
+                _had_an_epoch(each) or not begun
+            )
+            return far or bool(each.snapshots)
 
         return [dict(item for item in team.items() if counts(*item)) for team in teams]
 
 
-def _had_an_epoch(trained: Trained) -> bool:
+def _had_an_epoch(trained: Result) -> bool:
     return bool(getattr(trained.estimator, "history", True))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from skens._checks import check_device
+from skens._utils._checks import check_device
 
 
 def listed_devices(device: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from sklearn.base import ClassifierMixin
 
-from skens._docs import Class
+from skens._utils._docs import Class
 
 _NET = """
 estimator : skorch net or torch module (class or instance), optional

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 from skorch.callbacks import EarlyStopping, LRScheduler
 
-from skens._checks import check_positive
+from skens._training._jobs import Job
+from skens._training._plan import Plan, Schedule
+from skens._utils._checks import check_positive
 from skens.ensemble._combining import CombiningClassifier
 from skens.ensemble._crew import Crew
 from skens.ensemble._docs import leaf
 from skens.ensemble._one_net import OneNet
 from skens.ensemble._standalone import Team
 from skens.ensemble._tasks import Regressor
-from skens.nets._plan import Plan, Schedule
-from skens.training._jobs import Job
 
 _PARAMETERS = """
 cycle : int, default=4

@@ -17,7 +17,7 @@ from sklearn.frozen import FrozenEstimator
 from skorch.callbacks import Callback
 from torch.utils.data import Dataset
 
-from skens.nets._seeds import seeded
+from skens._utils._seeds import seeded
 
 IDLE = ("n_jobs", "verbose", "history", "history_", "_history")  # they change no result
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)

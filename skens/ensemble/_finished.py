@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from skorch import NeuralNet
 
-from skens.nets._head import Head, primary
-from skens.nets._inputs import Inputs
+from skens._data._inputs import Inputs
+from skens._training._head import Head, primary
+from skens._training._step import Step
 from skens.nets._predict import in_target_units, predict_scores
-from skens.nets._step import Step
 
 
 class Finished:

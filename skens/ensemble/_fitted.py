@@ -12,13 +12,13 @@ from sklearn.base import TransformerMixin
 from sklearn.utils import Bunch
 from sklearn.utils.validation import check_is_fitted
 
-from skens._bar import rows_bar
-from skens._checks import device_if_present
-from skens._features import check_input_features
+from skens._data._inputs import Inputs
+from skens._utils._bar import rows_bar
+from skens._utils._checks import device_if_present
+from skens._utils._features import check_input_features
 from skens.ensemble._devices import listed_devices
 from skens.ensemble._params import MemberParams
 from skens.ensemble._stacked import stacked_outputs
-from skens.nets._inputs import Inputs
 from skens.nets._predict import predict, predict_scores
 
 _CHUNK_VALUES = 2**20  # of the members' table, which is never held whole unless it is asked for

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import check_cv
 
-from skens._checks import first_line, is_number
-from skens.nets._data import Data
-from skens.nets._split import group_splitter
+from skens._data._data import Data
+from skens._training._split import group_splitter
+from skens._utils._checks import first_line, is_number
 
 Fold = tuple[np.ndarray, np.ndarray]  # the rows to train on, and those held out
 

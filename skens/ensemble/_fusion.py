@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from skens._data._inputs import Inputs
+from skens._training._head import Head
+from skens._training._plan import Plan
+from skens._training._step import Step
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._crew import Crew
 from skens.ensemble._devices import check_one_device
 from skens.ensemble._docs import leaf
 from skens.ensemble._finished import Finished
 from skens.ensemble._tasks import Classifier, Regressor
-from skens.nets._head import Head
-from skens.nets._inputs import Inputs
-from skens.nets._plan import Plan
-from skens.nets._step import Step
 
 
 @dataclass

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import Any
 
+from skens._training._jobs import Job, Result
+from skens._training._plan import Plan
+from skens._training._skorch import fitted_copy, move
 from skens.ensemble._crew import Crew
 from skens.ensemble._devices import check_one_device
 from skens.ensemble._standalone import Standalone, Team
-from skens.nets._plan import Plan
-from skens.nets._skorch import fitted_copy, move
-from skens.training._jobs import Job, Trained
 
 
 class OneNet(Standalone):
@@ -39,16 +39,16 @@ class OneNet(Standalone):
             else:
                 jobs = self._start(crew, own, plan)
             for team, trained in zip(own, crew.train(jobs), strict=True):
-                team.members += trained.kept
-                team.samples += [None] * len(trained.kept)
+                team.members += trained.snapshots
+                team.samples += [None] * len(trained.snapshots)
                 if len(team.members) < self.n_estimators:
                     raise ValueError(
                         f"A callback stopped the training after {len(team.members)} of "
                         f"n_estimators={self.n_estimators} cycles. Remove the callback that stops."
                     )
 
-    def _found(self, crew: Crew, old: Team, trained: dict[int, Trained]) -> dict[int, Any]:
-        nets = [*old.members, *(net for each in trained.values() for net in each.kept)]
+    def _found(self, crew: Crew, old: Team, trained: dict[int, Result]) -> dict[int, Any]:
+        nets = [*old.members, *(net for each in trained.values() for net in each.snapshots)]
         nets = nets or [each.estimator for each in trained.values()]  # no cycle has ended
         return {index: (net, None) for index, net in enumerate(nets)}
 

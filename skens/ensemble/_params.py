@@ -7,7 +7,7 @@ from typing import Any
 from sklearn.base import BaseEstimator, is_classifier
 from skorch import NeuralNet
 
-from skens._checks import suggestion
+from skens._utils._checks import suggestion
 from skens.ensemble._hashing import with_tensors_by_value
 from skens.ensemble._templates import is_member_list
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -11,8 +10,9 @@ from skorch import NeuralNet
 from skorch.callbacks import LoadInitState
 from torch import nn
 
-from skens._checks import preview
-from skens.nets._skorch import has_callback
+from skens._training._skorch import has_callback
+from skens._utils._checks import preview
+from skens._utils._warnings import warn
 
 
 def check_reinitialize(reinitialize: Any) -> None:
@@ -44,11 +44,10 @@ def shared_start(estimator: Any) -> str | None:
 def warn_if_alike(estimator: Any) -> None:
     """Warn that copies of a net start from the same weights, if they do."""
     if cause := shared_start(estimator):
-        warnings.warn(
+        warn(
             f"{cause}, so all members start from the same weights. Set reinitialize=True to draw "
             "new ones for each, a list of name patterns to draw those of some layers, or False to "
-            "keep pretrained weights without this warning.",
-            stacklevel=6,
+            "keep pretrained weights without this warning."
         )
 
 
@@ -99,14 +98,12 @@ class Restart(NamedTuple):
         ]
         frozen = [n for n, w in module.named_parameters() if n in chosen and not w.requires_grad]
         if frozen and self.shared:
-            warnings.warn(
+            warn(
                 f"reinitialize draws new values for {preview(frozen)}, which are frozen and so "
-                "stay random. To keep them, set reinitialize to the layers that train.",
-                stacklevel=2,
+                "stay random. To keep them, set reinitialize to the layers that train."
             )
         if stuck and self.shared:
-            warnings.warn(
+            warn(
                 f"reinitialize can't reset {preview(stuck)}, so all members start with the same "
-                "values there. Give the module as a class, or give it a reset_parameters method.",
-                stacklevel=2,
+                "values there. Give the module as a class, or give it a reset_parameters method."
             )

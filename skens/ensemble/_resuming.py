@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from sklearn.frozen import FrozenEstimator
 
-import skens
-from skens._files import PARTIAL, replacing
+from skens._data._data import Data
 from skens._table._frames import column_names, columns, is_frame
+from skens._training._checkpoints import SUFFIX, WAY_OUT, Folder
+from skens._training._skorch import deep_copy
+from skens._utils._files import PARTIAL, replacing
+from skens._utils._seeds import seeded
+from skens._utils._version import __version__
 from skens.ensemble._fingerprint import IDLE, fingerprint
 from skens.ensemble._restart import Restart
 from skens.ensemble._templates import is_member_list
-from skens.nets._data import Data
-from skens.nets._seeds import seeded
-from skens.nets._skorch import deep_copy
-from skens.training._checkpoints import SUFFIX, WAY_OUT, Folder
 
 _MANIFEST = "skens-fit.json"
 _FREE_TO_CHANGE = (*IDLE, "checkpoint_dir", "warm_start")
@@ -126,7 +126,7 @@ def _what_counts(ensemble: Any, data: Data) -> Iterator[tuple[str, Any]]:
                 restart(value)
         yield name, value
     yield "torch's default dtype", str(torch.get_default_dtype())
-    yield "the version of skens", skens.__version__
+    yield "the version of skens", __version__
     for package in ("torch", "skorch", "scikit-learn"):
         yield f"the version of {package}", version(package)
 

@@ -10,12 +10,12 @@ import numpy as np
 from skorch import NeuralNet
 from skorch.callbacks import EarlyStopping, LRScheduler
 
+from skens._training._plan import Plan, Schedule, cosine
 from skens.ensemble._combining import CombiningClassifier
 from skens.ensemble._crew import Crew
 from skens.ensemble._docs import leaf
 from skens.ensemble._one_net import OneNet
 from skens.ensemble._tasks import Regressor
-from skens.nets._plan import Plan, Schedule, cosine
 
 
 @dataclass

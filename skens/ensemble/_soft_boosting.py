@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 from skorch import NeuralNet
 
+from skens._training._jobs import Job
+from skens._training._plan import Plan
+from skens._training._step import Step
 from skens.ensemble._boosting import ATTRIBUTES, PARAMETERS, Boost, Boosting, BoostingClassifier
 from skens.ensemble._crew import Crew
 from skens.ensemble._docs import leaf
 from skens.ensemble._finished import Finished
 from skens.ensemble._tasks import Regressor
-from skens.nets._plan import Plan
-from skens.nets._step import Step
-from skens.training._jobs import Job
 
 
 class _AllStages(Boost):

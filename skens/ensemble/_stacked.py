@@ -14,10 +14,17 @@ import torch
 from skorch import NeuralNet
 from torch import nn
 
-from skens.nets._batches import loader_options, needs_loader
-from skens.nets._cache import Snapshot, cached
-from skens.nets._head import Head, primary
-from skens.nets._inputs import Inputs
+from skens._data._inputs import Inputs
+from skens._stack._cache import Snapshot, cached
+from skens._stack._chain import ChainStack, find_evaluation_chain
+from skens._stack._sizes import branches_on_rows
+from skens._stack._stack import FoldedStack, MappedStack, Stack, named_tensors
+from skens._stack._steady import is_steady
+from skens._stack._verify import MODULE_STATE
+from skens._training._batches import loader_options, needs_loader
+from skens._training._head import Head, primary
+from skens._training._skorch import overridden
+from skens._utils._tensors import Cast, call, float_type, map_tensors
 from skens.nets._predict import (
     is_light,
     predict_scores,
@@ -25,13 +32,6 @@ from skens.nets._predict import (
     prediction_device,
     target_units,
 )
-from skens.nets._skorch import overridden
-from skens.nets._tensors import Cast, call, float_type, map_tensors
-from skens.training._chain import ChainStack, find_evaluation_chain
-from skens.training._sizes import branches_on_rows
-from skens.training._stack import FoldedStack, MappedStack, Stack, named_tensors
-from skens.training._steady import is_steady
-from skens.training._verify import MODULE_STATE
 
 _OWN_METHODS = ("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step")
 _TRIAL_ROWS = 3

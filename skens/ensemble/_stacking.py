@@ -10,10 +10,10 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier
 
+from skens._data._data import Data
 from skens.ensemble._combining import Combining
 from skens.ensemble._docs import leaf
 from skens.ensemble._tasks import Classifier, Regressor
-from skens.nets._data import Data
 
 _PARAMETERS = """
 final_estimator : estimator or combiner, optional

@@ -13,18 +13,18 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Bunch
 from skorch import NeuralNet
 
-from skens._checks import check_option, preview
+from skens._data._inputs import Inputs
+from skens._training._foreign import is_plain_net, predict_foreign
+from skens._training._jobs import Job, Result
+from skens._training._plan import Plan
+from skens._training._skorch import overridden
+from skens._utils._checks import check_option, preview
+from skens._utils._seeds import derive, seeded
 from skens.combine import _labels
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._crew import Crew
 from skens.ensemble._folds import Fold, make_folds
-from skens.nets._inputs import Inputs
-from skens.nets._plan import Plan
 from skens.nets._predict import predict
-from skens.nets._seeds import derive, seeded
-from skens.nets._skorch import overridden
-from skens.training._foreign import is_plain_net, predict_foreign
-from skens.training._jobs import Job, Trained
 
 _DEFAULT_FOLDS = 5
 
@@ -138,7 +138,7 @@ class Standalone(BaseEnsemble):
             self._after_training(crew)
         return note
 
-    def _found(self, crew: Crew, old: Team, trained: dict[int, Trained]) -> dict[int, Any]:
+    def _found(self, crew: Crew, old: Team, trained: dict[int, Result]) -> dict[int, Any]:
         """After Ctrl-C: a team's members by number, each with the rows that it drew."""
         return {
             **{i: (each.estimator, None) for i, each in enumerate(crew.templates) if each.frozen},

@@ -7,7 +7,7 @@ import torch
 from sklearn.model_selection import GroupShuffleSplit, ShuffleSplit, StratifiedShuffleSplit
 from skorch import NeuralNet
 
-from skens.nets._data import Data
+from skens._data._data import Data
 
 
 def uses_absolute_error(net: NeuralNet) -> bool:

@@ -11,7 +11,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Bunch, get_tags
 from sklearn.utils.metaestimators import available_if
 
-from skens._checks import check_option
+from skens._utils._checks import check_option
 from skens.combine._base import BaseCombiner
 from skens.ensemble import _uncertainty
 from skens.ensemble._base import BaseEnsemble

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -13,8 +12,9 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 from torch import nn
 
-from skens._checks import preview
-from skens._memory import check_fits
+from skens._utils._checks import preview
+from skens._utils._memory import check_fits
+from skens._utils._warnings import warn
 from skens.nets import NetClassifier, NetRegressor
 from skens.nets._settings import check_net
 
@@ -71,10 +71,9 @@ def read_templates(ensemble: Any) -> list[Template]:
             f"without '__', that is not a parameter of {whom}."
         )
     if ensemble.n_estimators not in (DEFAULT_COUNT, len(pairs)):
-        warnings.warn(
+        warn(
             f"n_estimators={ensemble.n_estimators} has no effect, since each of the {len(pairs)} "
-            "given members is used once. Leave n_estimators out.",
-            stacklevel=5,
+            "given members is used once. Leave n_estimators out."
         )
     pairs = [(name, each) for name, each in pairs if not (isinstance(each, str) and each == "drop")]
     if not pairs:
@@ -133,7 +132,7 @@ def warn_of_unused_settings(net: Any, ensemble: Any) -> None:
             "adds up the modules' raw outputs. Move it into the module."
         )
     for message in messages:
-        warnings.warn(message, stacklevel=5)
+        warn(message)
 
 
 def declared_classes(templates: list[Template], y: np.ndarray) -> np.ndarray | None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,19 +15,20 @@ from scipy.special import entr
 from sklearn.pipeline import Pipeline
 from sklearn.utils import Bunch
 
-from skens._checks import preview
+from skens._data._inputs import Inputs
+from skens._training._foreign import unfrozen
+from skens._training._head import Head
+from skens._training._probe import wants_variance
+from skens._training._skorch import overridden
+from skens._utils._checks import preview
+from skens._utils._warnings import warn
 from skens.combine import _labels
 from skens.combine._base import BaseCombiner
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._stacked import stacked_outputs
 from skens.ensemble._standalone import Standalone, _spread
 from skens.nets import NetRegressor
-from skens.nets._head import Head
-from skens.nets._inputs import Inputs
 from skens.nets._predict import predict_moments
-from skens.nets._probe import wants_variance
-from skens.nets._skorch import overridden
-from skens.training._foreign import unfrozen
 
 
 def members_stand_alone(ensemble: Any) -> bool:
@@ -117,11 +117,10 @@ def variances(ensemble: Any, X: Any) -> tuple[np.ndarray, Bunch]:
     compute = _mixture if members_stand_alone(ensemble) else _of_final_estimator
     found = ensemble._in_chunks(functools.partial(compute, ensemble), X)
     if compute is _mixture and not any(map(_gives_variance, ensemble.estimators_)):
-        warnings.warn(
+        warn(
             f"No member of this {whom} gives a variance, so its spread is only their disagreement "
             "and leaves out the noise in y: intervals made from it are too narrow. Use "
-            "NetRegressor(distribution='normal') as the estimator.",
-            stacklevel=3,
+            "NetRegressor(distribution='normal') as the estimator."
         )
     mean, aleatoric, epistemic = (ensemble._decide(part).copy() for part in np.hsplit(found, 3))
     return mean, _parts(aleatoric, epistemic)

@@ -1,6 +1,6 @@
 """Save an estimator as one file, and open it without running code from the file."""
 
-from skens._public import publish as _publish
+from skens._utils._public import publish as _publish
 from skens.io._api import load, save
 from skens.io._container import LoadError
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from skorch.exceptions import DeviceWarning
 
-import skens
-from skens._checks import first_line
-from skens._files import replacing
+from skens._utils._checks import first_line
+from skens._utils._files import replacing
+from skens._utils._version import __version__
+from skens._utils._warnings import warn
 from skens.io import _container
 from skens.io._container import LoadError, refusal
 from skens.io._decode import Decoder
@@ -121,18 +121,16 @@ def load(
     except Exception as error:
         cause = f"its contents can't be restored ({type(error).__name__}: {first_line(error)})"
         raise refusal(path, cause + changes) from error
-    if _release(writer := document["versions"]["skens"]) > _release(skens.__version__):
-        warnings.warn(
-            f"{path} was saved by skens {writer}, and this is {skens.__version__}, which ignores "
-            "any parameter that came later. Upgrade skens.",
-            stacklevel=2,
+    if _release(writer := document["versions"]["skens"]) > _release(__version__):
+        warn(
+            f"{path} was saved by skens {writer}, and this is {__version__}, which ignores "
+            "any parameter that came later. Upgrade skens."
         )
     if decoder.missing_devices:
-        warnings.warn(
+        warn(
             f"{path} was saved with device {', '.join(sorted(decoder.missing_devices))}, which "
             "this machine lacks. It is now on the CPU, and its device parameters say so.",
             DeviceWarning,
-            stacklevel=2,
         )
     return estimator
 

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import safetensors
 import torch
 
-import skens
+from skens._utils._version import __version__
 from skens.io import _format
 
 _DOCUMENT = "skens.json.zlib"
@@ -89,7 +89,7 @@ def write(file: BinaryIO, document: dict[str, Any], arrays: dict[str, torch.Tens
         "__metadata__": {
             "skens_sha256": "0" * 64,
             "skens_format": str(_format.FORMAT),
-            "skens_version": skens.__version__,
+            "skens_version": __version__,
         }
     }
     end = 0
@@ -148,7 +148,7 @@ def _verify(path: str, file: BinaryIO) -> tuple[str, int]:
         raise refusal(
             path,
             f"it is in format {version}, from a newer skens ({writer}), and this one "
-            f"({skens.__version__}) reads formats up to {_format.FORMAT}. Upgrade skens",
+            f"({__version__}) reads formats up to {_format.FORMAT}. Upgrade skens",
         )
     digest = hashlib.sha256(start[: _DIGEST.start] + start[_DIGEST.stop :])
     while chunk := file.read(_CHUNK):

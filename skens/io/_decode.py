@@ -22,10 +22,10 @@ from sklearn.base import BaseEstimator
 from skorch import NeuralNet
 from skorch.callbacks import Callback
 
-from skens._checks import device_if_present
+from skens._utils._checks import device_if_present
+from skens._utils._parametrized import revive
 from skens.io._encode import MAPPINGS, PLAIN, RECIPES, SEQUENCES, is_method, is_special
 from skens.io._names import is_compiled, is_own_code
-from skens.nets._parametrized import revive
 
 _NO_STATE = object()
 _LOOKING, _PLAIN, _OWN = range(3)  # the turns in which objects get their state

@@ -18,11 +18,11 @@ import torch
 from skorch import NeuralNet
 from torch.nn.utils import parametrize
 
-from skens._checks import first_line
+from skens._utils._checks import first_line
+from skens._utils._parametrized import parametrized_state
 from skens.io import _frames, _recipes, _torch
 from skens.io._names import is_compiled, is_own_code, own_name, stock_name
 from skens.io._recipes import Memory, Unstorable
-from skens.nets._parametrized import parametrized_state
 
 RECIPES = {**_recipes.RECIPES, **_frames.RECIPES, **_torch.RECIPES}
 PLAIN = {types.NoneType, bool, int, float, str}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from skens._checks import device_if_present
+from skens._utils._checks import device_if_present
 from skens.io._recipes import Memory, Recipe, Unstorable, member_of
 
 _LAZY = {"parameter": nn.UninitializedParameter, "buffer": nn.UninitializedBuffer}

@@ -1,7 +1,7 @@
 """skorch nets with good defaults, and the modules that they size from the data."""
 
-from skens._public import publish as _publish
 from skens._table._encoder import TableEncoder
+from skens._utils._public import publish as _publish
 from skens.nets._embedding import TableEmbedding
 from skens.nets._estimators import NetClassifier, NetRegressor
 from skens.nets._mlp import MLP

@@ -16,28 +16,28 @@ from skorch.callbacks import EarlyStopping, ProgressBar
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from skens._checks import check_option, check_positive, fresh_fit, suggestion
-from skens._docs import Class
-from skens._interrupt import PartlyFitted, interruptible
+from skens._data._data import Data, read_data
+from skens._data._hold_out import Fold
+from skens._data._inputs import Inputs
+from skens._training._batches import Batches, changes_rows, picks_rows
+from skens._training._divergence import undone_on_error
+from skens._training._head import Head
+from skens._training._plan import cosine
+from skens._training._probe import usual_criterion
+from skens._training._run import Run, has_scheduler
+from skens._training._skorch import deep_copy, has_callback
+from skens._utils._checks import check_option, check_positive, fresh_fit, suggestion
+from skens._utils._docs import Class
+from skens._utils._interrupt import PartlyFitted, interruptible
+from skens._utils._seeds import draw_seeds
+from skens._utils._tensors import float_type
 from skens.nets import _defaults
-from skens.nets._batches import Batches, changes_rows, picks_rows
-from skens.nets._data import Data, read_data
-from skens.nets._divergence import undone_on_error
 from skens.nets._embedding import TableEmbedding
-from skens.nets._head import Head
-from skens.nets._hold_out import Fold
-from skens.nets._inputs import Inputs
 from skens.nets._mlp import MLP, TabularModule
-from skens.nets._plan import cosine
 from skens.nets._predict import predict
-from skens.nets._probe import usual_criterion
-from skens.nets._run import Run, has_scheduler
-from skens.nets._seeds import draw_seeds
 from skens.nets._settings import arguments_of, check_net
 from skens.nets._sizing import size_module
-from skens.nets._skorch import deep_copy, has_callback
 from skens.nets._soft_tree import SoftTree
-from skens.nets._tensors import float_type
 
 Self = TypeVar("Self", bound="BaseNet")
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn.ensemble import ExtraTreesRegressor
 
-from skens._checks import is_number
+from skens._utils._checks import is_number
+from skens._utils._tensors import tensors_in
+from skens._utils._warnings import warn
 from skens.nets._mlp import MLP
 from skens.nets._soft_tree import SoftTree
-from skens.nets._tensors import tensors_in
 
 HIDDEN_SIZES_ON_TABLES = (128, 64)
 BETAS = (0.9, 0.95)
@@ -150,9 +150,8 @@ def input_scaling(sample: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     varies = scale > 1e-14 * shift.abs()
     if (blurred := varies & (scale < 1e-5 * shift.abs())).any():
         feature = int(blurred.nonzero()[0])
-        warnings.warn(
+        warn(
             f"Feature {feature} of X varies by {scale[feature]:.2g} around {shift[feature]:.2g}, "
-            "which float32 can't resolve. Put a StandardScaler before the net.",
-            stacklevel=2,
+            "which float32 can't resolve. Put a StandardScaler before the net."
         )
     return shift, torch.where(scale > 1e-7 * shift.abs(), scale, shift.abs().clamp_min(1))

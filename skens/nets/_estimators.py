@@ -9,16 +9,16 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNetClassifier, NeuralNetRegressor
 
-from skens._checks import check_option, check_positive
-from skens._docs import documented
+from skens._data._data import Data
+from skens._training._batches import Batches
+from skens._training._head import Head, mean_and_variance, primary
+from skens._training._skorch import scale_targets
+from skens._utils._checks import check_option, check_positive
+from skens._utils._docs import documented
 from skens.nets import _defaults
 from skens.nets._base import BaseNet, with_skorchs_parameters
-from skens.nets._batches import Batches
-from skens.nets._data import Data
-from skens.nets._head import Head, mean_and_variance, primary
 from skens.nets._mlp import MLP
 from skens.nets._predict import predict_moments
-from skens.nets._skorch import scale_targets
 
 _PARTS = {
     "module": """

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from skens._checks import preview
 from skens._table._encoder import TableEncoder
+from skens._utils._checks import preview
+from skens._utils._warnings import warn
 from skens.nets import _defaults
 
 Layout = dict[str, np.ndarray]
@@ -83,10 +83,9 @@ def _scaling(values: np.ndarray, name: Any, more_to_come: bool) -> tuple[float, 
     else:
         spread = 2 * values.std()
     if spread < 1e-5 * abs(center):
-        warnings.warn(
+        warn(
             f"Feature {name!r} of X varies by {spread:.2g} around {center:.2g}, which float32 "
-            "can't resolve. Subtract that value, or put a StandardScaler before the net.",
-            stacklevel=2,
+            "can't resolve. Subtract that value, or put a StandardScaler before the net."
         )
     return center, 1 / max(spread, 1e-7 * abs(center), 1e-30)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from skens._checks import check_positive, is_number
+from skens._utils._checks import check_positive, is_number
 
 
 class TabularModule(nn.Module):

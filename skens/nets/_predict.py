@@ -16,12 +16,12 @@ from skorch.dataset import unpack_data
 from torch import nn
 from torch.utils.data import Subset
 
-from skens.nets._batches import Pairs, as_tensors, loader_options, needs_loader
-from skens.nets._cache import Snapshot, cached
-from skens.nets._head import Head, primary
-from skens.nets._inputs import Inputs
-from skens.nets._skorch import overridden
-from skens.nets._tensors import Cast, call, float_type
+from skens._data._inputs import Inputs
+from skens._stack._cache import Snapshot, cached
+from skens._training._batches import Pairs, as_tensors, loader_options, needs_loader
+from skens._training._head import Head, primary
+from skens._training._skorch import overridden
+from skens._utils._tensors import Cast, call, float_type
 
 _MOST_WIDENED_WEIGHTS = 2**21
 _MOST_KEPT_WEIGHTS = 2**19

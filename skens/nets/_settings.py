@@ -10,8 +10,8 @@ from skorch import NeuralNet
 from skorch.dataset import ValidSplit
 from torch import nn
 
-from skens._checks import check_option, check_positive, check_verbose, suggestion
-from skens.nets._skorch import is_splitter, overridden
+from skens._training._skorch import is_splitter, overridden
+from skens._utils._checks import check_option, check_positive, check_verbose, suggestion
 
 # For each part that a net builds: what to give, and how many arguments come before the user's.
 _PARTS = {

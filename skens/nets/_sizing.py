@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from skens._memory import check_fits
+from skens._data._data import Data
+from skens._data._hold_out import LEAST_ROWS
+from skens._data._inputs import one_axis_error
+from skens._training._batches import Batches
+from skens._utils._memory import check_fits
+from skens._utils._tensors import tensors_in
 from skens.nets import _defaults
-from skens.nets._batches import Batches
-from skens.nets._data import Data
 from skens.nets._embedding import count_features
-from skens.nets._hold_out import LEAST_ROWS
-from skens.nets._inputs import one_axis_error
 from skens.nets._layout import Layout, find_layout
 from skens.nets._mlp import MLP
-from skens.nets._tensors import tensors_in
 
 _SAMPLE_VALUES = 2**20  # of X, from which the features' scales are judged
 _PILOT_ROWS = 4000  # from which the targets' noise is judged

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import nn
 
-from skens._checks import check_positive
+from skens._utils._checks import check_positive
 from skens.nets._mlp import TabularModule
 from skens.nets._penalty import WithPenalty
 

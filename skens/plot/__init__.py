@@ -1,6 +1,6 @@
 """Pictures of fitted ensembles, as scikit-learn displays. Drawing needs the extra ``plot``."""
 
-from skens._public import publish as _publish
+from skens._utils._public import publish as _publish
 from skens.plot._barycenter import BarycenterDisplay
 from skens.plot._disagreement import DisagreementDisplay
 from skens.plot._size import EnsembleSizeDisplay

@@ -11,10 +11,10 @@ from scipy import sparse
 from sklearn.base import clone
 from torch.utils.data import Dataset, Subset
 
-from skens._checks import check_positive, is_number, preview, suggestion
 from skens._compare._panel import Panel, from_estimator
 from skens._compare._source import take_apart
-from skens._docs import documented
+from skens._utils._checks import check_positive, is_number, preview, suggestion
+from skens._utils._docs import documented
 from skens.combine import ArithmeticCombiner, GeometricCombiner, WassersteinCombiner
 from skens.plot._common import PARTS, matplotlib
 from skens.plot._flow import draw

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from skens._extras import require
+from skens._utils._extras import require
 
 # Okabe and Ito's palette for colour-blind readers, less its yellow, which is faint on white.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")

@@ -10,7 +10,7 @@ import pandas as pd
 
 from skens._compare._panel import from_estimator
 from skens._compare._source import take_apart
-from skens._docs import documented
+from skens._utils._docs import documented
 from skens.plot._common import PARTS, axes, matplotlib, short
 
 _MEASURES = {

@@ -10,16 +10,16 @@ from scipy.special import expit, logit, softmax
 from sklearn.base import BaseEstimator
 from sklearn.metrics import get_scorer, get_scorer_names
 
-from skens._checks import check_positive, preview, suggestion
 from skens._compare._metrics import answered, metrics_for, take
 from skens._compare._panel import Panel, from_estimator
 from skens._compare._rows import labels_of, read_rows
 from skens._compare._source import Prediction, Source, take_apart
-from skens._docs import documented
+from skens._utils._checks import check_positive, preview, suggestion
+from skens._utils._docs import documented
+from skens._utils._seeds import draw_seeds
 from skens.combine import ArithmeticCombiner
 from skens.ensemble._fusion import FusionClassifier
 from skens.ensemble._one_net import OneNet
-from skens.nets._seeds import draw_seeds
 from skens.plot._common import COLORS, GREY, PARTS, axes, matplotlib, tidy, whole_ticks
 
 _TINY = 1e-300

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skens._checks import is_number, preview, suggestion
 from skens._compare._source import take_apart
-from skens._docs import documented
+from skens._training._foreign import unfrozen
+from skens._utils._checks import is_number, preview, suggestion
+from skens._utils._docs import documented
 from skens.ensemble._one_net import OneNet
 from skens.plot._common import COLORS, GREY, PARTS, axes, matplotlib, short, tidy, whole_ticks
-from skens.training._foreign import unfrozen
 
 _STYLES = ("-", "--", ":", "-.")
 _MARK = {"marker": "o", "markersize": 6, "markeredgecolor": "white", "linestyle": "", "zorder": 3}

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 
-from skens._checks import check_positive
+from skens._utils._checks import check_positive
+from skens._utils._warnings import warn
 from skens.transport._arrays import (
     Array,
     amin,
@@ -116,7 +116,7 @@ def barycenter(
     solver = Solver(kernels, exponent_of(reg, reg_m), max_iter, tol, normalize=reg_m is None)
     result, converged = solver.solve(members, weights)
     if not converged.all():
-        warnings.warn(not_converged(converged, max_iter, tol), ConvergenceWarning, stacklevel=2)
+        warn(not_converged(converged, max_iter, tol), ConvergenceWarning)
     return result if given_tensors or getattr(result, "requires_grad", False) else to_numpy(result)
 
 
@@ -170,12 +170,11 @@ def _as_kernel(name: str, matrix: Any, reg: Any, *, balanced: bool) -> Kernel:
     return DenseKernel._of(values, None)
 
 
-def warn_idle_reg(reg: Any, stacklevel: int) -> None:
+def warn_idle_reg(reg: float) -> None:
     """Say that there is no cost for `reg` to act on."""
-    warnings.warn(
+    warn(
         f"reg={reg} has no effect on a balanced problem with a kernel. Leave reg out, or give a "
-        "cost.",
-        stacklevel=stacklevel + 1,
+        "cost."
     )
 
 
@@ -191,7 +190,7 @@ def _kernels(
             "units; the smaller it is, the less the barycenter is blurred."
         )
     if reg is not None and balanced and cost is None:
-        warn_idle_reg(reg, stacklevel=3)
+        warn_idle_reg(reg)
     name, given = ("cost", cost) if kernel is None else ("kernel", kernel)
     matrices = list(given) if is_list_of_matrices(given) else [given] * len(members)
     if len(matrices) != len(members):

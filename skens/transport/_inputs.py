@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 
-from skens._checks import check_positive, first_line
-from skens._memory import check_fits
+from skens._utils._checks import check_positive, first_line
+from skens._utils._memory import check_fits
+from skens._utils._warnings import warn
 from skens.transport._arrays import Array, as_float, to_numpy
 
 GO_SPARSE = (
@@ -132,7 +131,7 @@ def warn_if_shares(name: str, values: Any) -> bool:
     if not (values[0].min() >= 0 and abs(values[0].sum() - 1) < 1e-4):  # as for most costs
         return False
     if found := bool(np.allclose(values.sum(axis=1), 1, atol=1e-4) and (values % 1).any()):
-        _warn("cost looks like a matrix of similarities: each row sums to 1. Pass it as kernel=.")
+        warn("cost looks like a matrix of similarities: each row sums to 1. Pass it as kernel=.")
     return found
 
 
@@ -156,7 +155,7 @@ def warn_if_swapped(name: str, values: Any, own: np.ndarray | None = None) -> No
         if not diagonal.any() and all(
             np.count_nonzero(row(i)) == values.shape[1] - 1 for i in rows
         ):
-            _warn(
+            warn(
                 "kernel looks like a matrix of costs: each label has a similarity of 0 to itself, "
                 "and more to all others. Pass it as cost=."
             )
@@ -174,16 +173,8 @@ def warn_if_swapped(name: str, values: Any, own: np.ndarray | None = None) -> No
         or np.allclose(values.sum(axis=1), 1)
         or np.allclose(square := np.array([row(i)[own] for i in rows]), square.T, atol=0)
     ):
-        _warn(
+        warn(
             "cost looks like a matrix of similarities: each label costs most against itself, so "
             "its mass would move to the labels least like it. Pass it as kernel=, or turn it into "
             "a cost, such as 1 - similarity."
         )
-
-
-def _warn(message: str) -> None:
-    """Warn at the first caller outside skens, which many paths lead from."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("skens."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

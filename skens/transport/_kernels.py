@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from skens._checks import check_device
+from skens._utils._checks import check_device
 from skens.transport._arrays import (
     LOG_ZERO_KERNEL,
     LOG_ZERO_MASS,

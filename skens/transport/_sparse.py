@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from skens._checks import check_device, is_number
+from skens._utils._checks import check_device, is_number
 from skens.transport._arrays import (
     LOG_ZERO_KERNEL,
     Array,

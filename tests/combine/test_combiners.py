@@ -167,10 +167,10 @@ def test_a_fitted_combiner_predicts_where_its_device_is_missing(proba):
 def test_verbose_shows_one_bar_if_a_call_is_long(Combiner, table, repeats, capsys, monkeypatch):
     monkeypatch.setattr(_table, "_CHUNK_VALUES", 12 * 30 * repeats)
     table = np.tile(table, (repeats, 1))
-    monkeypatch.setattr("skens._bar._LONG_SECONDS", 1e6)
+    monkeypatch.setattr("skens._utils._bar._LONG_SECONDS", 1e6)
     loud = Combiner(verbose=1).fit(table)
     loud.transform(table)
-    monkeypatch.setattr("skens._bar._LONG_SECONDS", 0)
+    monkeypatch.setattr("skens._utils._bar._LONG_SECONDS", 0)
     expected = Combiner().fit_transform(table)
     loud.transform(table[:1])
     assert capsys.readouterr() == ("", "")

@@ -24,7 +24,8 @@ import json, resource, sys
 import numpy as np
 from scipy import sparse
 from skens import ArithmeticCombiner, WassersteinCombiner, costs
-from skens._memory import _PROC, _counters
+from skens._utils._memory import _PROC
+from skens._utils._memory import _counters
 from skens.transport import DenseKernel, barycenter
 
 def table(n_rows, n_labels):

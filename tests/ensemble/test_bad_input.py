@@ -19,7 +19,7 @@ from skorch.dataset import ValidSplit
 
 import skens
 from skens import NetClassifier, NetRegressor, VotingClassifier
-from skens.nets._run import Run
+from skens._training._run import Run
 from tests.helpers import ENSEMBLES, Net, classifier, regressor
 
 BAD = {
@@ -309,7 +309,7 @@ def test_no_call_changes_its_arguments(cls, blobs):
 CAPPED = """
 import resource, numpy as np, skens
 from skens import FusionClassifier, NetClassifier, SnapshotEnsembleClassifier, VotingClassifier
-from skens.nets._run import Run
+from skens._training._run import Run
 
 X, y = np.random.default_rng(0).normal(size=(4000, 8)), np.arange(4000) % 2
 def net(*sizes, **options):

@@ -130,7 +130,7 @@ def test_pickles_hold_only_public_classes(case):
     assert not any(
         f"skens.{part}._".encode() in stored for part in ("nets", "combine", "transport")
     )
-    assert b"skens.training" not in stored
+    assert b"skens._training" not in stored
 
 
 def test_partial_fit_from_the_start(case):

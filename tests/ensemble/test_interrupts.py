@@ -20,8 +20,8 @@ from skorch.callbacks import Callback
 
 import skens
 from skens import NetClassifier, VotingClassifier, _bar
-from skens.nets._run import Run
-from skens.training import _progress
+from skens._training import _progress
+from skens._training._run import Run
 from tests.helpers import CLASSIFIERS, ENSEMBLES, Net, classifier, regressor, weights_of
 
 
@@ -224,7 +224,7 @@ def shown(monkeypatch):
         return bar
 
     monkeypatch.setattr(_progress, "make_bar", make_bar)
-    monkeypatch.setattr("skens.training._oversight._REPORT_SECONDS", -1)
+    monkeypatch.setattr("skens._training._oversight._REPORT_SECONDS", -1)
     return bars
 
 

@@ -27,7 +27,7 @@ from skens import (
     VotingClassifier,
     WassersteinCombiner,
 )
-from skens.nets._run import Run
+from skens._training._run import Run
 from tests.helpers import Net, classifier, needs_gpu
 from tests.training.test_fallback import Recurrent
 

@@ -28,7 +28,7 @@ from torch import nn
 
 import skens
 from skens import NetClassifier, NetRegressor, VotingClassifier
-from skens.nets._run import Run
+from skens._training._run import Run
 from tests.helpers import ENSEMBLES, Net, classifier, weights_of
 
 

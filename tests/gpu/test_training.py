@@ -13,10 +13,10 @@ from skorch.dataset import ValidSplit
 from torch import nn, optim
 
 import skens
-from skens.nets import _inputs
-from skens.training import _groups, _lockstep
-from skens.training._optimizer import ELEMENTWISE
-from skens.training._stack import MappedStack
+from skens._data import _inputs
+from skens._stack._stack import MappedStack
+from skens._training import _groups, _lockstep
+from skens._training._optimizer import ELEMENTWISE
 from tests.helpers import Net, Net64, batch_norm, classifier, needs_gpu, regressor, weights_of
 from tests.training.test_chain import CHAINS
 from tests.training.test_equivalence import (

@@ -17,7 +17,7 @@ from skorch.callbacks import PrintLog
 from torch import nn
 
 import skens
-from skens.io import LoadError, _format
+from skens.io import LoadError, _container, _format
 from tests.io import zoo
 from tests.io.tools import read, rewrite
 
@@ -78,7 +78,7 @@ def test_a_foreign_file(write, cause, path):
 def test_a_newer_file(path, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(_format, "FORMAT", 99)
-        later.setattr(skens, "__version__", "7.0")
+        later.setattr(_container, "__version__", "7.0")
         skens.save(skens.ArithmeticCombiner(), path)
     refused(path, r"format 99, from a newer skens \(7.0\).*Upgrade skens")
 
@@ -176,7 +176,7 @@ def test_nothing_is_imported_because_a_file_names_it(saved, tmp_path, monkeypatc
         "skens.io.load",
         "sklearn.pipeline.deepcopy",
         "sklearn.datasets.fetch_openml",
-        "skens.nets._run.Run",
+        "skens._training._run.Run",
     ],
 )
 def test_a_stock_package_does_not_vouch_for_all_that_it_holds(name, saved):

@@ -24,9 +24,9 @@ from torch import nn
 import skens
 from benchmarks.flats import flats
 from skens import NetClassifier, NetRegressor, VotingRegressor
+from skens._stack._chain import ChainStack
 from skens._table import _encoder
 from skens.nets import MLP, SoftTree, TableEncoder
-from skens.training._chain import ChainStack
 from tests.export.common import check_graph, check_onnx
 from tests.helpers import ENSEMBLES, Net, weights_of
 

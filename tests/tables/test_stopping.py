@@ -13,7 +13,7 @@ from torch.utils.data import WeightedRandomSampler
 
 import skens
 from skens import BaggingRegressor, NetClassifier, NetRegressor, VotingClassifier, VotingRegressor
-from skens.training._checkpoints import Checkpoint
+from skens._training._checkpoints import Checkpoint
 from tests.helpers import Net, Recorder, recorder_of, weights_of
 
 

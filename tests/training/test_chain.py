@@ -12,9 +12,9 @@ from torch import nn, optim
 from torch.nn import functional as F
 
 import skens
+from skens._stack._chain import ChainStack, find_chain
+from skens._stack._steady import is_steady
 from skens.nets import MLP, SoftTree
-from skens.training._chain import ChainStack, find_chain
-from skens.training._steady import is_steady
 from tests.helpers import Net, Net64, classifier, flat, log_softmax, regressor, softmax
 from tests.training.test_equivalence import Centered, Frozen, Gated, Tied, both_paths
 

@@ -13,13 +13,13 @@ from skorch.helper import predefined_split
 from torch import nn, optim
 
 import skens
-from skens.nets._course import Overseer
-from skens.nets._data import read_data
-from skens.nets._run import Run
-from skens.nets._seeds import seeded
-from skens.training import _groups, _paths
-from skens.training._optimizer import ELEMENTWISE
-from skens.training._stack import FoldedStack
+from skens._data._data import read_data
+from skens._stack._stack import FoldedStack
+from skens._training import _groups, _paths
+from skens._training._course import Overseer
+from skens._training._optimizer import ELEMENTWISE
+from skens._training._run import Run
+from skens._utils._seeds import seeded
 from tests.helpers import (
     ENSEMBLES,
     Net,

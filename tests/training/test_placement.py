@@ -12,12 +12,12 @@ from skorch.dataset import ValidSplit
 from torch import nn, optim
 
 import skens
-from skens.nets._data import read_data
-from skens.nets._run import Run
-from skens.training import _groups
-from skens.training._lockstep import _Pass
-from skens.training._paths import _fastest_engine
-from skens.training._verify import verify
+from skens._data._data import read_data
+from skens._stack._verify import verify
+from skens._training import _groups
+from skens._training._lockstep import _Pass
+from skens._training._paths import _fastest_engine
+from skens._training._run import Run
 from tests.helpers import Net64, batch_norm, classifier
 from tests.training.test_equivalence import Gated, Pictures
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from skens.nets._course import Overseer
-from skens.nets._data import read_data
-from skens.nets._plan import Plan
-from skens.nets._precision import check_precision
-from skens.nets._run import Run
-from skens.training._paths import choose_path
+from skens._data._data import read_data
+from skens._training._course import Overseer
+from skens._training._paths import choose_path
+from skens._training._plan import Plan
+from skens._training._precision import check_precision
+from skens._training._run import Run
 from tests.helpers import Net, Net64, batch_norm, classifier
 
 SEEN = []

@@ -1,0 +1,1 @@
+"""The arguments of `fit`, checked once: inputs, targets, weights and groups."""

@@ -1,0 +1,85 @@
+"""Say what is wrong with the values in X or y, and where."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from skens._utils._checks import ID_NAME, first_line, preview
+from skens._utils._warnings import warn
+
+_LEAST_ROWS = 20  # for distinct whole numbers to be a sign of anything
+_MOST_LABELS = 100  # beyond which they may be a vocabulary, with words in both cases
+_ENCODE = "wrap the module in a NetClassifier or NetRegressor with encode=True"
+
+
+def explained(error: Exception, X: Any) -> Exception:
+    """A better error for an array that scikit-learn has refused, or else the same."""
+    if hasattr(X, "dtypes") and hasattr(X, "iloc") and X.ndim == 2:
+        if names := [name for name, column in X.items() if not _is_numeric(column)]:
+            return ValueError(
+                f"The columns {preview(names)} of X are not numbers ({first_line(error)}). Drop "
+                f"them, encode them in a pipeline, or {_ENCODE}."
+            )
+        values = X.astype(object).where(X.notna(), np.nan).to_numpy(float)
+    else:
+        values = X
+    if sparse.issparse(values) or getattr(values, "dtype", np.dtype(int)).kind != "f":
+        return error
+    rows = (row for row in range(len(values)) if not np.isfinite(values[row]).all())
+    if (row := next(rows, None)) is None:
+        return error
+    flat = np.ravel(values[row])
+    at = int(np.argmin(np.isfinite(flat)))
+    column = f", column {list(getattr(X, 'columns', range(at + 1)))[at]!r}" * (values.ndim == 2)
+    return ValueError(
+        f"Input X contains {'NaN' if np.isnan(flat[at]) else 'infinity'}, first in row "
+        f"{row}{column}, and a net needs finite numbers. Drop such rows, or fill them in, as with "
+        "scikit-learn's SimpleImputer" + f"; or {_ENCODE}" * (values.ndim == 2) + "."
+    )
+
+
+def _is_numeric(column: Any) -> bool:
+    try:
+        column.dropna().astype(float)
+    except (TypeError, ValueError):
+        return False
+    return getattr(column.dtype, "kind", "O") not in "mM"
+
+
+def warn_of_twin_labels(labels: np.ndarray) -> None:
+    """Warn of words in y that are one class but for case or spaces. Single letters may be two."""
+    seen: dict[str, str] = {}
+    for label in labels.tolist() if len(labels) <= _MOST_LABELS else ():
+        if not isinstance(label, str):
+            return
+        word = label.strip()
+        if (twin := seen.setdefault(word.lower() if len(word) > 1 else word, label)) != label:
+            warn(
+                f"y holds both {twin!r} and {label!r}, which count as two classes. If they are "
+                "one, strip the spaces and use one case."
+            )
+            return
+
+
+def warn_of_stray_columns(X: Any, y: Any) -> None:
+    """Warn of a DataFrame's columns that number its rows, or that are the target."""
+    if not (hasattr(X, "columns") and hasattr(X, "iloc")) or len(X) < _LEAST_ROWS:
+        return
+    for name in X.columns:
+        is_id = isinstance(name, str) and ID_NAME.fullmatch(name)
+        is_target = name is not None and name == getattr(y, "name", None) and np.ndim(y) == 1
+        if not (is_id or is_target) or (column := X[name]).ndim != 1:
+            continue
+        if is_id and column.dtype.kind in "iu" and column.is_unique:
+            cause = "looks like an id, since it has another whole number in each row"
+        elif is_target and np.array_equal(column, y):
+            cause = "is the target y"
+        else:
+            continue
+        warn(
+            f"The column {name!r} of X {cause}. The model will use it as a feature; drop it with "
+            f"X.drop(columns={name!r})."
+        )

@@ -1,0 +1,244 @@
+"""The training data, checked once: inputs, targets in the form that nets need, weights, groups."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_array, column_or_1d
+from skorch.dataset import Dataset as SkorchDataset
+from torch.utils.data import Dataset, Subset
+
+from skens._data._columns import warn_of_stray_columns, warn_of_twin_labels
+from skens._data._inputs import Inputs, unwrap
+from skens._table._encoder import TableEncoder
+from skens._utils._checks import first_line, preview
+from skens._utils._seeds import seeded
+
+Task = Literal["multiclass", "multilabel", "regression"]
+_FEW_INPUTS = 5  # so few rows may be a list of inputs, which skorch takes and we don't
+
+
+@dataclass(frozen=True)
+class Data:
+    """What `fit` was given."""
+
+    inputs: Inputs
+    task: Task
+    labels: np.ndarray  # y as given
+    y: np.ndarray  # class numbers of shape (n,), or else floats of shape (n, outputs)
+    classes: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of classes, labels or targets."""
+        return self.y.shape[1] if self.classes is None else len(self.classes)
+
+    def table_encoder(self) -> TableEncoder:
+        """The encoder of a table's columns, fitted once, on the rows that have a weight."""
+        if self.inputs.encoder is None:
+            weights = self.weights
+            rows = None if weights is None or weights.all() else np.flatnonzero(weights)
+            self.inputs.encoder = TableEncoder().fit(self.inputs.subset(rows))
+        return self.inputs.encoder
+
+    def with_classes(self, classes: Any) -> Data:
+        """The same data, with class numbers that count among `classes`, if any are given."""
+        if classes is None or self.classes is None:
+            return self
+        classes = np.unique(classes)
+        if len(unknown := self.classes[~np.isin(self.classes, classes)]):
+            raise ValueError(
+                f"y holds the labels {preview(unknown)}, which are not among the classes "
+                f"{preview(classes)}. List all labels in classes= when training begins."
+            )
+        return replace(self, classes=classes, y=np.searchsorted(classes, self.classes)[self.y])
+
+    def weighted_by_class(self, class_weight: Any) -> Data:
+        """The same data, with each row's weight multiplied by its class's."""
+        if class_weight is None:
+            return self
+        balanced = isinstance(class_weight, str) and class_weight == "balanced"
+        if self.task == "multilabel" and (balanced or isinstance(class_weight, list)):
+            factors = compute_sample_weight(class_weight, self.labels)
+        elif self.task == "multiclass" and (balanced or isinstance(class_weight, dict)):
+            seen, codes = np.unique(self.labels, return_inverse=True)
+            if isinstance(class_weight, dict):
+                known = set(np.asarray(self.classes).tolist())
+                if unknown := [label for label in class_weight if label not in known]:
+                    raise ValueError(
+                        f"class_weight has the keys {preview(unknown)}, but the labels are "
+                        f"{preview(self.classes)}. Use those."
+                    )
+                factors = np.array([class_weight.get(label, 1.0) for label in seen.tolist()])[codes]
+            else:
+                totals = np.bincount(codes, self.weights)
+                present = totals[totals > 0]
+                factors = (present.mean() / np.where(totals > 0, totals, np.inf))[codes]
+        else:
+            raise ValueError(
+                f"class_weight={class_weight!r} is not valid. Set it to 'balanced' or a dict from "
+                "label to weight; for multi-label y, to 'balanced' or a list of such dicts."
+            )
+        weights: Any = _checked_weights("class_weight", factors, len(self))
+        weights = weights if self.weights is None else weights * self.weights
+        return replace(self, weights=_checked_weights("class_weight", weights, len(self)))
+
+
+def read_data(
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    groups: Any = None,
+    *,
+    classify: bool,
+    classes: Any = None,
+    whom: str,
+) -> Data:
+    """Check the arguments of `fit`. `classes` lists all labels, where y may lack some."""
+    inputs = Inputs(X, whom)
+    warn_of_stray_columns(X, y)
+    y = unwrap(X)[1] if y is None else y
+    if y is None and inputs.is_dataset and has_targets(inputs.source):
+        y = _collect_targets(inputs.source)
+    if y is None:
+        raise ValueError(
+            f"{whom} requires y to be passed, but the target y is None. Give y, or a Dataset of "
+            "(x, y) pairs."
+        )
+    if getattr(getattr(y, "dtype", None), "kind", None) in ("m", "M") or _is_masked(y):
+        raise ValueError(
+            "y holds times, or masked values. Give plain numbers or labels, such as seconds, and "
+            "drop the rows that have none."
+        )
+    y = y.detach().cpu().numpy() if isinstance(y, torch.Tensor) else y
+    y = y.toarray() if sparse.issparse(y) else y
+    try:
+        y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=whom)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"y is not valid: {first_line(error).rstrip('.')}. Give each row a label, or a row of "
+            "finite numbers, and drop the rows that have none."
+        ) from error
+    if len(y) != len(inputs):
+        raise ValueError(
+            f"X and y have inconsistent numbers of samples: {len(inputs)} and {len(y)}. Give one "
+            "target per row." + " Give several inputs as a dict." * (len(inputs) < _FEW_INPUTS)
+        )
+    data = _classification(inputs, y, classes) if classify else _regression(inputs, y)
+    return replace(
+        data,
+        weights=_checked_weights("sample_weight", sample_weight, len(y)),
+        groups=_checked_groups(groups, len(y)),
+    )
+
+
+def _is_masked(y: Any) -> bool:
+    return isinstance(y, np.ma.MaskedArray) and np.ma.is_masked(y)
+
+
+def _classification(inputs: Inputs, y: np.ndarray, classes: Any) -> Data:
+    try:
+        check_classification_targets(y)
+    except (TypeError, ValueError) as error:
+        kinds = sorted({type(label).__name__ for label in y.ravel().tolist()})
+        found, fix = f"values of the types {kinds}", "Give labels of one type, with none missing"
+        if y.dtype.kind == "f":
+            found, fix = "continuous values", "Give labels, or use a regressor"
+        raise ValueError(f"Unknown label type: y holds {found}. {fix}.") from error
+    if y.ndim == 2 and y.shape[1] > 1:
+        if type_of_target(y) != "multilabel-indicator" or not np.isin(y, (0, 1)).all():
+            raise ValueError(
+                f"y has shape {y.shape}, and values other than 0 and 1. Give one label per row, or "
+                "an indicator matrix for multi-label classification."
+            )
+        return Data(inputs, "multilabel", y, y.astype(np.float32), np.arange(y.shape[1]))
+    y = column_or_1d(y, warn=True)
+    seen, codes = np.unique(y, return_inverse=True)
+    warn_of_twin_labels(seen)
+    data = Data(inputs, "multiclass", y, codes.astype(np.int64), seen).with_classes(classes)
+    if data.n_outputs < 2:
+        raise ValueError(
+            f"y holds only one class, {preview(seen)}. Give rows of at least two classes."
+        )
+    return data
+
+
+def _regression(inputs: Inputs, y: np.ndarray) -> Data:
+    try:
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+    except ValueError as error:
+        raise ValueError(f"y must hold finite numbers for a regressor, but: {error}") from error
+    return Data(inputs, "regression", y, np.array(y.reshape(len(y), -1)))
+
+
+def _checked_groups(groups: Any, n_rows: int) -> np.ndarray | None:
+    if groups is None:
+        return None
+    if (groups := np.asarray(groups)).shape != (n_rows,):
+        raise ValueError(
+            f"groups has shape {groups.shape}, but X has {n_rows} rows. Give one group per row."
+        )
+    try:
+        whole = all(group == group for group in np.unique(groups))
+    except TypeError:
+        whole = False
+    if not whole:
+        raise ValueError(
+            f"groups={preview(groups)} has missing values, or values of several types. Give each "
+            "row a group, all of one type."
+        )
+    return groups
+
+
+def _checked_weights(name: str, weights: Any, n_rows: int) -> np.ndarray | None:
+    if weights is None:
+        return None
+    weights = np.full(n_rows, weights) if np.isscalar(weights) else np.asarray(weights)
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"{name} has shape {weights.shape}, but X has {n_rows} rows. Give one weight per row."
+        )
+    try:
+        weights = weights.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} gives the weights {preview(weights)}. Give numbers.") from error
+    if not ((weights >= 0) & (weights < np.inf)).all() or not weights.any():
+        raise ValueError(
+            f"{name} gives weights from {weights.min()} to {weights.max()}. Give finite weights "
+            "that are not negative and not all zero."
+        )
+    return weights
+
+
+def has_targets(dataset: Dataset) -> bool:
+    """Whether a dataset's items are (x, y) pairs."""
+    base = dataset
+    while isinstance(base, Subset):
+        base = base.dataset
+    if isinstance(base, SkorchDataset) and getattr(base, "y", ()) is None:
+        return False  # its items hold a placeholder
+    with seeded(0):  # reading an item may draw from the global generators
+        item = dataset[0]
+    if isinstance(item, list | tuple) and len(item) > 2:
+        raise ValueError(
+            f"The items of X have {len(item)} parts. Make each an (x, y) pair; x may be a dict."
+        )
+    return isinstance(item, list | tuple) and len(item) == 2
+
+
+def _collect_targets(dataset: Any) -> np.ndarray:
+    """Read the dataset once, and keep its targets alone."""
+    with seeded(0):
+        targets = (dataset[row][1] for row in range(len(dataset)))
+        return np.array([t.tolist() if hasattr(t, "tolist") else t for t in targets])

@@ -1,0 +1,1 @@
+"""Several torch modules as one callable with a member axis."""

@@ -1,0 +1,1 @@
+"""Training: the `Trainer`, its epoch loop, and the adapter to skorch."""

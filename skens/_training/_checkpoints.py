@@ -1,0 +1,133 @@
+"""The files in `checkpoint_dir`: one for each group of nets that train together."""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from skens._training._run import Run
+from skens._training._skorch import overridden
+from skens._training._state import LiveState
+from skens._utils._checks import first_line
+from skens._utils._files import replacing
+from skens._utils._seeds import generator_states, set_generator_states
+from skens._utils._warnings import warn
+
+SUFFIX = ".checkpoint"
+_CHECKSUM_BYTES = 4
+WAY_OUT = "To start anew, delete that folder or set another checkpoint_dir."
+
+
+class Folder(NamedTuple):
+    """Where one fit keeps its files. `prefix` sets apart each of its trainings."""
+
+    path: Path
+    identity: str  # of the fit's data and settings
+    prefix: str = ""
+
+    def file(self, name: str) -> Path:
+        """The file of this name."""
+        return self.path / f"{self.prefix}{name}{SUFFIX}"
+
+    def write(self, name: str, value: Any) -> bool:
+        """Replace a file, and say whether that worked. A full disk is no reason to end the fit."""
+        body = pickle.dumps((self.identity, value), pickle.HIGHEST_PROTOCOL)
+        try:
+            with replacing(self.file(name)) as file:
+                file.write(_checksum(body))
+                file.write(body)
+        except OSError as error:
+            warn(
+                f"checkpoint_dir={str(self.path)!r} can't be written "
+                f"({error.strerror or first_line(error)}). The fit goes on and keeps trying; until "
+                "that is mended, it can't be resumed from this epoch."
+            )
+            return False
+        return True
+
+    def read(self, name: str) -> Any:
+        """What was written under this name, or None."""
+        try:
+            stored = memoryview(self.file(name).read_bytes())
+        except FileNotFoundError:
+            return None
+        checksum, body = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if not body or checksum != _checksum(body):
+            raise self.refusal(name, "is damaged")
+        identity, value = pickle.loads(body)
+        if identity != self.identity:
+            raise self.refusal(name, "was written by a fit with other data or settings")
+        return value
+
+    def refusal(self, name: str, cause: str) -> ValueError:
+        """The error for a file that can't be used."""
+        return ValueError(f"The checkpoint {str(self.file(name))!r} {cause}. {WAY_OUT}")
+
+
+def _checksum(body: Any) -> bytes:
+    return zlib.crc32(body).to_bytes(_CHECKSUM_BYTES, "big")
+
+
+class Checkpoint:
+    """The file of some runs that are set up and have not begun."""
+
+    def __init__(self, folder: Folder, name: str, runs: Sequence[Run]) -> None:
+        self._folder, self._name, self._runs = folder, name, runs
+        self._states = [
+            # A step of the net's own may gather gradients over the end of an epoch.
+            LiveState(
+                *(run.net, run.training.rng, run.stopping),
+                gradients=bool(overridden(run.net, ["train_step"])),
+            )
+            for run in runs
+        ]
+        self._names = [run.name for run in runs]
+        self._outlines = [zlib.crc32(repr(state.outline).encode()) for state in self._states]
+        self._rows = [zlib.crc32(run.training.rows.tobytes()) for run in runs]
+        self._n_kept = [0] * len(runs)
+
+    def save(self) -> None:
+        """Write the state at the end of an epoch. A kept copy of a net is written once."""
+        members = []
+        for index, (run, state) in enumerate(zip(self._runs, self._states, strict=True)):
+            for number in range(self._n_kept[index], len(run.kept)):
+                if not self._folder.write(self._kept(index, number), state.dumps(run.kept[number])):
+                    return
+            self._n_kept[index] = len(run.kept)
+            members.append((run.step, run.epoch, run.going, len(run.kept), state.capture()))
+        generators = generator_states(self._runs[0].device)
+        self._folder.write(
+            self._name, (self._names, self._outlines, self._rows, generators, members)
+        )
+
+    def restore(self) -> None:
+        """Bring the runs and the global generators to the state in the file, if there is one."""
+        if (stored := self._folder.read(self._name)) is None:
+            return
+        names, outlines, rows, generators, members = stored
+        if names != self._names:
+            warn(
+                f"The members are split into other stacks than in {str(self._folder.path)!r}, as "
+                f"on a GPU with more or less free memory, so {self._names[0]} and those after it "
+                "train from the start."
+            )
+            return
+        if outlines != self._outlines:
+            raise self._folder.refusal(self._name, "is of another module or other callbacks")
+        if rows != self._rows:
+            raise self._folder.refusal(self._name, "is of other rows; seed cv and train_split")
+        for index, (run, state) in enumerate(zip(self._runs, self._states, strict=True)):
+            run.step, run.epoch, run.going, self._n_kept[index], captured = members[index]
+            state.restore(captured)
+            run.read_rates()
+            for name in (self._kept(index, number) for number in range(self._n_kept[index])):
+                if (kept := self._folder.read(name)) is None:
+                    raise self._folder.refusal(name, "is missing")
+                run.kept.append(state.loads(kept))
+        set_generator_states(generators, self._runs[0].device)
+
+    def _kept(self, index: int, number: int) -> str:
+        return f"{self._name}-net{index}-copy{number}"

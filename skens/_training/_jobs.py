@@ -1,0 +1,50 @@
+"""The input and the output of the `Trainer`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from skorch import NeuralNet
+
+from skens._data._hold_out import Fold
+from skens._training._plan import Plan
+
+
+@dataclass(eq=False)
+class Job:
+    """One estimator to train."""
+
+    name: str  # for messages
+    estimator: BaseEstimator
+    seed: int
+    plan: Plan = field(default_factory=Plan)
+    rows: np.ndarray | None = None  # the rows that it may see; by default all
+    resume: bool = False  # whether the estimator is fitted, and continues from there
+    partial: bool = False  # whether this is a `partial_fit`
+    reinitialize: Callable[[torch.nn.Module], None] | None = None  # applied to a new module
+    precision: str | None = None  # as `check_precision` returns it
+    device: str | torch.device | None = None  # by default the net's own
+    kind: int = 0  # equal for copies of one net
+    index: int = 0  # of the member in the ensemble
+    fold: int | None = None  # of the ensemble's cv
+    hold_out: Fold | None = None  # the validation rows, if the net uses built-in early stopping
+
+    @property
+    def file(self) -> str:
+        """A name that any file system accepts."""
+        return f"member{self.index}" + ("" if self.fold is None else f"-fold{self.fold}")
+
+
+class Result(NamedTuple):
+    """The result of a job."""
+
+    estimator: BaseEstimator  # the job's own, or a copy that came back from a worker
+    samples: np.ndarray | None = None  # the training rows, if the plan drew them
+    snapshots: tuple[NeuralNet, ...] = ()  # the copies that the plan's schedule asked for
+    fallback_reason: str | None = None  # why it was not stacked
+    fraction_done: float = 0.0  # less than 1 only after Ctrl-C

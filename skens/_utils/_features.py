@@ -1,0 +1,74 @@
+"""scikit-learn's conventions for feature counts and names, for data that need not be a matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from skens._utils._warnings import warn
+
+
+def check_features(
+    estimator: Any, count: int | None, names: Sequence[Any] | None, *, reset: bool
+) -> None:
+    """Record `n_features_in_` and `feature_names_in_`, or check data against them.
+
+    The messages keep the phrases that scikit-learn's checks and users' warning filters look for.
+    """
+    if names is not None and not all(isinstance(name, str) for name in names):
+        names = None
+    if reset:
+        if count is not None:
+            estimator.n_features_in_ = count
+        if names is not None:
+            estimator.feature_names_in_ = np.array(names, dtype=object)
+        return
+    whom = type(estimator).__name__
+    fitted = getattr(estimator, "feature_names_in_", None)
+    if names is not None and fitted is None:
+        message = f"X has feature names, but {whom} was fitted without feature names"
+        warn(message)
+    elif names is None and fitted is not None:
+        message = f"X does not have valid feature names, but {whom} was fitted with feature names"
+        warn(message)
+    elif names is not None and fitted is not None and list(names) != list(fitted):
+        raise ValueError(_name_differences(set(names), set(fitted)))
+    expected = getattr(estimator, "n_features_in_", None)
+    if None not in (count, expected) and count != expected:
+        raise ValueError(
+            f"X has {count} features, but {whom} is expecting {expected} features as input."
+        )
+
+
+def _name_differences(names: set[str], fitted: set[str]) -> str:
+    lines = ["The feature names should match those that were passed during fit."]
+    for heading, odd in (
+        ("Feature names unseen at fit time:", sorted(names - fitted)),
+        ("Feature names seen at fit time, yet now missing:", sorted(fitted - names)),
+    ):
+        if odd:
+            lines += [heading, *(f"- {name}" for name in odd[:5]), *["- ..."] * (len(odd) > 5)]
+    if names == fitted:
+        lines.append("Feature names must be in the same order as they were in fit.")
+    return "\n".join(lines) + "\n"
+
+
+def check_input_features(estimator: Any, input_features: Any) -> None:
+    """Check the argument of `get_feature_names_out` against what `fit` saw."""
+    if input_features is None:
+        return
+    if not hasattr(input_features, "__len__"):
+        raise TypeError(
+            f"input_features={input_features!r:.60} is not valid. Give a list of names."
+        )
+    fitted = getattr(estimator, "feature_names_in_", None)
+    if fitted is not None and list(input_features) != list(fitted):
+        raise ValueError("input_features is not equal to feature_names_in_. Leave it out.")
+    expected = getattr(estimator, "n_features_in_", len(input_features))
+    if len(input_features) != expected:
+        raise ValueError(
+            f"input_features should have length equal to the number of features, {expected}, but "
+            f"has {len(input_features)}. Leave it out."
+        )
