@@ -7,12 +7,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
 
 from skens._export._parts import Formula, refusal
-from skens.combine import ArithmeticCombiner
 
 _FLOOR = 1e-12  # that scikit-learn adds before it takes a probability's logarithm
 _FIX = "Export the classifier alone; or calibrate with combiner=GeometricCombiner(tune=True)"
+
+
+class _Passthrough(ClassifierMixin, BaseEstimator):
+    """A fitted classifier whose `predict_proba` returns its input."""
+
+    def __init__(self, classes: np.ndarray) -> None:
+        self.classes = self.classes_ = classes
+
+    def predict_proba(self, X: np.ndarray) -> np.ndarray:
+        return X
 
 
 def calibrator_module(whole: Any, fold: Any) -> Formula:
@@ -39,7 +49,7 @@ def calibrator_module(whole: Any, fold: Any) -> Formula:
     # The calibrators are scikit-learn's own affair, so the result is compared with theirs.
     table = np.random.default_rng(0).dirichlet(np.full(count, 0.5), 20)
     probe = copy.copy(fold)
-    probe.estimator = ArithmeticCombiner(classes=whole.classes_).fit(table)
+    probe.estimator = _Passthrough(whole.classes_)
     if not np.allclose(module(torch.tensor(table)).numpy(), probe.predict_proba(table), atol=1e-4):
         raise refusal(whole, "this release of scikit-learn calibrates in an unknown way", _FIX)
     return module

@@ -20,7 +20,6 @@ from skorch import NeuralNet
 from torch import nn
 
 from skens._export._calibration import calibrator_module
-from skens._export._combiner import combiner_module
 from skens._export._nets import SkorchNet, check_net, design, encodings, like_nets, scores_of
 from skens._export._parts import Formula, SideBySide, check_not_overridden, refusal
 from skens._export._sklearn import linear_module
@@ -32,7 +31,6 @@ from skens._export._transformers import (
 )
 from skens._training._foreign import is_plain_net, unfrozen
 from skens._training._head import Head
-from skens.combine._base import BaseCombiner
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._boosting import Boosting, _for_head
 from skens.ensemble._combining import Combining, _is_ours
@@ -52,8 +50,8 @@ def predictor(estimator: Any, *, as_member: bool = False) -> Steps:
     methods = ["predict_proba"] if classify else ["predict", "_decide"]
     if isinstance(estimator, Pipeline):
         return _pipeline(estimator, methods, as_member=as_member)
-    if isinstance(estimator, BaseCombiner):
-        return [combiner_module(estimator, probabilities=True)]
+    if hasattr(estimator, "_torch_steps"):
+        return estimator._torch_steps("predict")
     if isinstance(estimator, BaseEnsemble):
         check_not_overridden(estimator, [*methods, *_TO_THE_TABLE, *_AFTER_THE_TABLE])
         flat = not classify and estimator._y_form[0] == 1
@@ -144,8 +142,8 @@ def _transformer(step: Any) -> Steps:
         return _transformer(step.estimator)
     if isinstance(step, Pipeline):
         return _pipeline(step, ["transform"], as_member=None)
-    if isinstance(step, BaseCombiner):
-        return [combiner_module(_unwrapped(step), probabilities=False)]
+    if hasattr(step, "_torch_steps"):
+        return _unwrapped(step)._torch_steps("transform")
     if isinstance(step, BaseEnsemble):
         check_not_overridden(_unwrapped(step), ["transform", *_TO_THE_TABLE])
         return _table(step)

@@ -134,6 +134,12 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, Fitting):
 
         return to_torch(self)
 
+    def _torch_steps(self, method: str) -> list[torch.nn.Module]:
+        """Modules that compute `transform`, or `predict_proba` if `method` is "predict"."""
+        from skens.combine._torch import combiner_module
+
+        return [combiner_module(self, probabilities=method == "predict")]
+
     def _places(self, index: int, labels: list[Any]) -> np.ndarray:
         """Where each label that `fit` saw for a member stands among its `labels` now."""
         own, numbers = list(self.member_labels_[index]), list(range(len(labels)))
