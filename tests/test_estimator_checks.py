@@ -7,8 +7,6 @@ from sklearn.utils import estimator_checks
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import skens
-from skens.combine._base import BaseCombiner
-from skens.ensemble import _standalone
 from tests.helpers import ENSEMBLES, ESTIMATORS
 
 # The checks feed the combiners raw features, and split classes of two rows into folds.
@@ -19,10 +17,9 @@ pytestmark = pytest.mark.filterwarnings(
 JUDGES_QUALITY = ("check_classifiers_", "check_regressors_train", "check_class_weight")
 
 
-@pytest.fixture(autouse=True)
-def few_folds(monkeypatch):
-    """Setting nets up takes most of these tests' time, and no check depends on the folds' count."""
-    monkeypatch.setattr(_standalone, "_DEFAULT_FOLDS", 2)
+def with_two_folds(estimator):
+    """Stacking's five folds would take most of the time of its checks."""
+    return clone(estimator).set_params(cv=2) if hasattr(estimator, "final_estimator") else estimator
 
 
 def barely_trained(estimator):
@@ -51,7 +48,7 @@ INSTANCES = [
 
 
 def expected_failures(estimator):
-    if isinstance(estimator, BaseCombiner):
+    if type(estimator).__name__ in skens.combine.__all__:
         return {}
     weights = "a weight of 2 and a repeated row differ, unless all rows fit in one batch"
     failures = {
@@ -65,9 +62,10 @@ def expected_failures(estimator):
 
 @parametrize_with_checks(INSTANCES, expected_failed_checks=expected_failures)
 def test_check_estimator(estimator, check):
-    check(
-        estimator if check.func.__name__.startswith(JUDGES_QUALITY) else barely_trained(estimator)
-    )
+    name = check.func.__name__
+    if not name.startswith("check_transformer_"):  # cv changes what fit_transform returns
+        estimator = with_two_folds(estimator)
+    check(estimator if name.startswith(JUDGES_QUALITY) else barely_trained(estimator))
 
 
 @pytest.mark.filterwarnings("ignore:X (has|does not have valid) feature names")
@@ -82,7 +80,7 @@ def test_feature_names_and_dataframe_output(cls):
     if cls in ENSEMBLES:
         checks.append(estimator_checks.check_set_output_transform_pandas)
     for check in checks:
-        check(cls.__name__, barely_trained(quick(cls)))
+        check(cls.__name__, barely_trained(with_two_folds(quick(cls))))
 
 
 def test_discovery_finds_them_all():

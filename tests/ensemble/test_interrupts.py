@@ -1,5 +1,8 @@
 """Ctrl-C leaves a usable model, and `verbose=1` shows how far a fit has come."""
 
+import functools
+import itertools
+import math
 import os
 import pickle
 import re
@@ -16,29 +19,45 @@ from sklearn.base import clone, is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
-from skorch.callbacks import Callback
+from skorch.callbacks import Callback, EpochScoring
+from torch import nn
+from tqdm import tqdm
 
 import skens
-from skens import NetClassifier, VotingClassifier, _bar
-from skens._training import _progress
-from skens._training._run import Run
-from tests.helpers import CLASSIFIERS, ENSEMBLES, Net, classifier, regressor, weights_of
+from skens import NetClassifier, VotingClassifier
+from tests import helpers
+from tests.helpers import CLASSIFIERS, ENSEMBLES, Net, weights_of
+
+
+class Interrupting:
+    """Mixin for a criterion that sends Ctrl-C when `calls_left` reaches zero."""
+
+    calls_left = math.inf
+
+    def forward(self, output, target):
+        Interrupting.calls_left -= 1
+        if not Interrupting.calls_left:
+            signal.raise_signal(signal.SIGINT)
+        return super().forward(output, target)
+
+
+class CrossEntropy(Interrupting, nn.CrossEntropyLoss):
+    pass
+
+
+class SquaredError(Interrupting, nn.MSELoss):
+    pass
+
+
+classifier = functools.partial(helpers.classifier, criterion=CrossEntropy)
+regressor = functools.partial(helpers.regressor, criterion=SquaredError)
 
 
 @pytest.fixture
 def ctrl_c(monkeypatch):
-    """`ctrl_c(n)` has the signal arrive once members have taken n more steps in all."""
-    left, count_step = [np.inf], Run.count_step
-
-    def counted(run):
-        left[0] -= 1
-        if not left[0]:
-            signal.raise_signal(signal.SIGINT)
-        return count_step(run)
-
-    monkeypatch.setattr(Run, "count_step", counted)
+    """`ctrl_c(n)` sends the signal during the n-th loss from now on, counted over all members."""
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda steps: left.__setitem__(0, steps)
+    yield functools.partial(monkeypatch.setattr, Interrupting, "calls_left")
     signal.signal(signal.SIGINT, previous)
 
 
@@ -102,10 +121,10 @@ def test_listed_members_keep_their_names(blobs, ctrl_c):
     assert ensemble.score(*blobs) > 0.9
 
 
-def test_ctrl_c_after_the_training_keeps_the_members(blobs):
+def test_ctrl_c_after_the_training_keeps_the_members(blobs, ctrl_c):
     class Slow(LogisticRegression):
         def fit(self, X, y):
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
 
     ensemble = skens.StackingClassifier(classifier(), 2, final_estimator=Slow(), cv=2)
     interrupted(ensemble.fit, *blobs, match="2 of its 2 members.*stands in for its final_estimator")
@@ -133,7 +152,7 @@ def test_ctrl_c_stops_a_search(blobs, ctrl_c, action):
 
 
 def test_a_net_alone_and_partial_fit(blobs, ctrl_c):
-    net = NetClassifier(max_epochs=20, random_state=0)
+    net = NetClassifier(criterion=CrossEntropy, max_epochs=20, random_state=0)
     ctrl_c(31)
     interrupted(net.fit, *blobs, match="after 30 of 80 steps")
     assert net.score(*blobs) > 0.9
@@ -141,6 +160,19 @@ def test_a_net_alone_and_partial_fit(blobs, ctrl_c):
     ctrl_c(19)
     interrupted(ensemble.partial_fit, *blobs, match="partial_fit was interrupted")
     assert [len(member.history) for member in ensemble.estimators_] == [8, 8]
+
+
+@pytest.mark.parametrize("vectorize", [True, False])
+def test_ctrl_c_inside_a_callback_is_not_early_stopping(blobs, ctrl_c, vectorize):
+    def scoring(net, X, y):
+        if len(net.history) == 4:
+            signal.raise_signal(signal.SIGINT)
+        return 0.0
+
+    net = NetClassifier(max_epochs=20, callbacks=[EpochScoring(scoring, on_train=True)])
+    ensemble = VotingClassifier(net, 3, vectorize=vectorize, random_state=0)
+    interrupted(ensemble.fit, *blobs)
+    assert ensemble.score(*blobs) > 0.7
 
 
 def test_an_interrupted_fit_is_resumed_from_its_checkpoint(blobs, ctrl_c, tmp_path):
@@ -212,26 +244,24 @@ def test_ctrl_c_to_the_whole_process_group_with_a_worker_idle(tmp_path):
 
 
 @pytest.fixture
-def shown(monkeypatch):
-    """For each bar, the shares that it has stood at."""
-    bars = []
-
-    def make_bar(*arguments, **options):
-        bar, shares = _bar.make_bar(*arguments, **options), []
-        update = bar.update
-        bar.update = lambda n: (update(n), shares.append(bar.n))
-        bars.append(shares)
-        return bar
-
-    monkeypatch.setattr(_progress, "make_bar", make_bar)
-    monkeypatch.setattr("skens._training._oversight._REPORT_SECONDS", -1)
-    return bars
+def fast_clock(monkeypatch):
+    """Each reading of the clock is a second later, so that every step is reported."""
+    clock = itertools.count(time.monotonic()).__next__
+    monkeypatch.setattr("time.monotonic", clock)
+    monkeypatch.setattr("tqdm.std.time", clock)
 
 
 @pytest.mark.parametrize("cls", CLASSIFIERS)
-def test_one_bar_moves_evenly_through_the_whole_fit(cls, blobs, shown, capsys):
-    cls(classifier(), 3, verbose=1).fit(*blobs)
-    (shares,) = shown
+def test_one_bar_moves_evenly_through_the_whole_fit(cls, blobs, fast_clock, monkeypatch, capsys):
+    positions, update = {}, tqdm.update
+
+    def recorded(bar, n):
+        update(bar, n)
+        positions.setdefault(bar, []).append(bar.n)
+
+    monkeypatch.setattr(tqdm, "update", recorded)
+    cls(helpers.classifier(), 3, verbose=1).fit(*blobs)
+    (shares,) = positions.values()
     assert 0 <= np.diff([0, *shares, 1]).min() <= np.diff([0, *shares, 1]).max() < 0.06
     printed = capsys.readouterr()
     assert not printed.out
@@ -248,9 +278,8 @@ def test_verbose_prints_only_what_is_asked(blobs, capsys):
     assert "step_rates" not in printed.out
 
 
-def test_a_long_transform_has_a_bar(blobs, capsys, monkeypatch):
+def test_a_long_transform_has_a_bar(blobs, capsys, fast_clock):
     ensemble, X = VotingClassifier(classifier(), 3).fit(*blobs), np.tile(blobs[0], (30, 1))
     expected = ensemble.transform(X)
-    monkeypatch.setattr(_bar, "_LONG_SECONDS", 0)
     assert_allclose(ensemble.set_params(verbose=1).transform(X), expected)
     assert "3600/3600" in capsys.readouterr().err

@@ -24,11 +24,11 @@ from sklearn.preprocessing import StandardScaler
 from skorch import NeuralNetClassifier
 from skorch.callbacks import Callback, EarlyStopping, LRScheduler, Unfreezer
 from skorch.dataset import ValidSplit
+from skorch.history import History
 from torch import nn
 
 import skens
 from skens import NetClassifier, NetRegressor, VotingClassifier
-from skens._training._run import Run
 from tests.helpers import ENSEMBLES, Net, classifier, weights_of
 
 
@@ -80,15 +80,15 @@ def epochs(monkeypatch):
     class Epochs:
         count, crash_in = 0, None
 
-    begin = Run.begin_epoch
+    new_epoch = History.new_epoch
 
-    def counted(run):
+    def counted(history):
         Epochs.count += 1
         if Epochs.count == Epochs.crash_in:
             raise Crash
-        begin(run)
+        new_epoch(history)
 
-    monkeypatch.setattr(Run, "begin_epoch", counted)
+    monkeypatch.setattr(History, "new_epoch", counted)
     return Epochs
 
 

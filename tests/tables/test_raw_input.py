@@ -24,7 +24,6 @@ from torch import nn
 import skens
 from benchmarks.flats import flats
 from skens import NetClassifier, NetRegressor, VotingRegressor
-from skens._stack._chain import ChainStack
 from skens._table import _encoder
 from skens.nets import MLP, SoftTree, TableEncoder
 from tests.export.common import check_graph, check_onnx
@@ -74,14 +73,14 @@ def test_export_refuses_parts_that_need_other_matrices(fitted, table):
         skens.to_torch(make_pipeline(FunctionTransformer().fit(X), model))
 
 
-def test_the_members_share_one_encoder_and_the_fastest_stack(table, monkeypatch):
-    fits, steps, fit, run = [], [], TableEncoder.fit, ChainStack.run
+def test_the_members_share_one_encoder_and_are_stacked(table, monkeypatch, stack_sizes):
+    fits, fit = [], TableEncoder.fit
     monkeypatch.setattr(TableEncoder, "fit", lambda self, X: (fits.append(1), fit(self, X))[1])
-    monkeypatch.setattr(ChainStack, "run", lambda self, X: (steps.append(len(X)), run(self, X))[1])
     model = VotingRegressor(quick(batch_size=100), 3, cv=2).fit(*table)
     assert len(fits) == 1
     assert model.vectorized_
-    assert sorted(steps) == [3] * 9 + [6] * 6
+    assert sorted(stack_sizes) == [3, 6]
+    assert [sum(net.history[:, "train_batch_count"]) for net in model.estimators_] == [9] * 3
     assert all(member.encoder_ is model.encoder_ for member in model.estimators_)
 
 

@@ -1,5 +1,7 @@
 """Our modules hold rows out and stop by themselves."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,11 +11,11 @@ from sklearn.metrics import log_loss, r2_score
 from sklearn.model_selection import KFold, TimeSeriesSplit
 from skorch.callbacks import EarlyStopping
 from skorch.dataset import ValidSplit
+from skorch.history import History
 from torch.utils.data import WeightedRandomSampler
 
 import skens
 from skens import BaggingRegressor, NetClassifier, NetRegressor, VotingClassifier, VotingRegressor
-from skens._training._checkpoints import Checkpoint
 from tests.helpers import Net, Recorder, recorder_of, weights_of
 
 
@@ -218,15 +220,16 @@ def test_partial_fit_trains_on_all_rows(noisy, short):
 def test_a_resumed_fit_ends_as_an_undisturbed_one(table, tmp_path, monkeypatch, vectorize):
     model = VotingRegressor(small(batch_size=64), 2, vectorize=vectorize, random_state=0)
     expected = clone(model).fit(*table)
-    saves, save = [], Checkpoint.save
+    finished = (expected.estimators_[0].best_epoch_ - 1) * (2 if vectorize else 1)
+    begun, new_epoch = itertools.count(), History.new_epoch
 
-    def save_and_fail(self):
-        save(self)
-        saves.append(1)
-        if len(saves) == expected.estimators_[0].best_epoch_ - 1:
+    def fail_in_the_best_epoch(history):
+        if next(begun) == finished:
             raise OSError("killed")
+        new_epoch(history)
 
-    monkeypatch.setattr(Checkpoint, "save", save_and_fail)
+    assert finished
+    monkeypatch.setattr(History, "new_epoch", fail_in_the_best_epoch)
     with pytest.raises(OSError, match="killed"):
         model.set_params(checkpoint_dir=tmp_path).fit(*table)
     for one, other in zip(model.fit(*table).estimators_, expected.estimators_, strict=True):
