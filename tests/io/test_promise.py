@@ -4,8 +4,12 @@ import importlib
 import io
 import json
 import lzma
+import os
 import pickle
 import re
+import shutil
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -23,15 +27,16 @@ from tests.io.fixtures.write import HERE, versions
 from tests.io.tools import needs_pickles, read, rewrite
 
 FORMATS = range(1, _format.FORMAT + 1)
+RELEASES = {"0.1.0": "965bb28222d7bebc7e4fb18b1cedf29c6d7a1dde"}
 
 
-def expected(version):
-    return json.loads((HERE / f"format-{version}" / "expected.json").read_text())
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
 
 
-def check(estimators, version):
+def check(estimators, folder):
     """They predict what they did, show their parameters, and can be trained further."""
-    stored = expected(version)["outputs"]
+    stored = expected(folder)["outputs"]
     assert estimators
     for name, (estimator, data) in estimators.items():
         outputs = zoo.outputs(estimator, data)
@@ -46,26 +51,75 @@ def check(estimators, version):
             assert zoo.outputs(estimator.partial_fit(*zoo.DATA[data]), data) != outputs, name
 
 
-@pytest.mark.parametrize("version", FORMATS)
-def test_a_stored_file(version):
+def unpickle(folder):
+    with lzma.open(folder / "all.pickle.xz") as file:
+        return pickle.load(file)
+
+
+def write_fixtures_with(commit, checkout):
+    """Run a commit's own fixture script under the installed libraries, and return its folder.
+
+    The commit comes from the git repository in $SKENS_REPOSITORY, or else from this checkout.
+    CI sets the variable, so that a missing commit is a failure there and never a skip.
+    """
+    repository = os.environ.get("SKENS_REPOSITORY")
+    archive = checkout / "source.zip"
+    command = ["git", "archive", f"--output={archive}", commit, "skens", "tests"]
+    try:
+        subprocess.run(command, cwd=repository or HERE.parents[2], check=True)
+    except (OSError, subprocess.CalledProcessError):
+        if repository:
+            raise
+        pytest.skip(f"set SKENS_REPOSITORY to a git clone that has the commit {commit}")
+    shutil.unpack_archive(archive, checkout)
+    fixtures = checkout / "tests" / "io" / "fixtures"
+    for stored in list(fixtures.glob("format-*")):
+        shutil.rmtree(stored)
+    script = (
+        "import os, skens; from tests.io.fixtures import write; "
+        "assert os.path.samefile(skens.__path__[0], 'skens'), skens; write.main()"
+    )
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    subprocess.run([sys.executable, "-c", script], cwd=checkout, env=environment, check=True)
+    (folder,) = fixtures.glob("format-*")
+    return folder
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_files_and_pickles_written_by_a_release_under_the_installed_libraries(release, tmp_path):
+    folder = write_fixtures_with(RELEASES[release], tmp_path)
+    assert expected(folder)["versions"] == versions()
+    check(unpickle(folder), folder)
+    check(skens.load(folder / "own.skens", [zoo.Tied]), folder)
+    check(skens.load(folder / "sklearn.skens"), folder)
+
+
+@pytest.fixture(params=FORMATS)
+def stored(request):
+    """The folder of a format's committed fixtures."""
+    return HERE / f"format-{request.param}"
+
+
+def test_a_stored_file(stored):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", InconsistentVersionWarning)
-        check(skens.load(HERE / f"format-{version}" / "own.skens", [zoo.Tied]), version)
+        check(skens.load(stored / "own.skens", [zoo.Tied]), stored)
 
 
-@pytest.mark.parametrize("version", FORMATS)
-def test_a_stored_file_with_scikit_learns_estimators(version):
-    if (made_with := expected(version)["versions"]["scikit-learn"]) != sklearn.__version__:
-        pytest.skip(f"scikit-learn's estimators are sure to work only in {made_with}")
-    check(skens.load(HERE / f"format-{version}" / "sklearn.skens"), version)
+# The next two files hold other libraries' private state, so they open only under the versions that
+# wrote them. The test of the releases, above, checks the same models under every version.
 
 
-@pytest.mark.parametrize("version", FORMATS)
-def test_a_stored_pickle(version):
-    if (made_with := expected(version)["versions"]) != versions():
-        pytest.skip(f"the pickle needs {made_with}")
-    with lzma.open(HERE / f"format-{version}" / "all.pickle.xz") as file:
-        check(pickle.load(file), version)
+def test_a_stored_file_with_scikit_learns_estimators(stored):
+    if (made_with := expected(stored)["versions"]["scikit-learn"]) != sklearn.__version__:
+        pytest.skip(f"the committed file needs scikit-learn {made_with}")
+    check(skens.load(stored / "sklearn.skens"), stored)
+
+
+def test_a_stored_pickle(stored):
+    if (made_with := expected(stored)["versions"]) != versions():
+        pytest.skip(f"the committed pickle needs {made_with}")
+    check(unpickle(stored), stored)
 
 
 def assert_public(names):
