@@ -12,9 +12,9 @@ import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator
 
-from skens._compare._entrants import BASELINE, OWN, Trial, read_combiners
+from skens._compare._candidates import BASELINE, OWN, Trial, read_combiners
+from skens._compare._members import MemberPredictions, from_estimator, from_members, from_table
 from skens._compare._metrics import Labelled, answered, interval, metrics_for, take
-from skens._compare._panel import Panel, from_estimator, from_members, from_table
 from skens._compare._rows import labels_of, read_rows
 from skens._compare._source import Prediction, take_apart
 from skens._utils._checks import check_n_jobs, is_number
@@ -22,7 +22,7 @@ from skens._utils._seeds import draw_seeds
 from skens._utils._warnings import warn
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
-from skens.combine._truth import warn_if_reordered
+from skens.combine._targets import warn_if_reordered
 
 _PARTS = ("diff", "diff_low", "diff_high")
 
@@ -124,9 +124,9 @@ def compare(
     warn_if_reordered(next(iter(given.values()), None) if type(given) is dict else given, y)
     panel = _read(read, stated, named or {})
     data, truth = read_rows(panel, y, sample_weight, groups, whom="compare")
-    if panel.task == "multilabel" and panel.own is None:
+    if panel.task == "multilabel" and panel.ensemble is None:
         _warn_if_one_hot(panel, truth)
-    rows = {} if panel.own is None else {OWN: ("ensemble", panel.aligned(panel.own))}
+    rows = {} if panel.ensemble is None else {OWN: ("ensemble", panel.aligned(panel.ensemble))}
     if panel.table is not None:
         y = y if data.task == "multilabel" and hasattr(y, "iloc") else data.labels
         with warnings.catch_warnings(record=True) as caught:
@@ -145,7 +145,9 @@ def compare(
     return _tabulate(rows, baseline, truth, panel.task, confidence_level)
 
 
-def _reading(estimator: Any, X: Any, y: Any, *, combines: bool) -> tuple[Callable[..., Panel], Any]:
+def _reading(
+    estimator: Any, X: Any, y: Any, *, combines: bool
+) -> tuple[Callable[..., MemberPredictions], Any]:
     """What reads the members in either form of the call, and the labels."""
     if isinstance(estimator, BaseEstimator | type):
         source = take_apart(estimator)
@@ -173,7 +175,7 @@ def _reading(estimator: Any, X: Any, y: Any, *, combines: bool) -> tuple[Callabl
     return partial(from_members if by_name else from_table, estimator, y), y
 
 
-def _warn_if_one_hot(panel: Panel, truth: Labelled) -> None:
+def _warn_if_one_hot(panel: MemberPredictions, truth: Labelled) -> None:
     sums = np.nan_to_num(panel.members.sum(axis=2), nan=1.0)
     if (truth.y.sum(axis=1) == 1).all() and np.allclose(sums, 1, atol=0.05):
         warn(
@@ -183,7 +185,9 @@ def _warn_if_one_hot(panel: Panel, truth: Labelled) -> None:
         )
 
 
-def _read(read: Callable[..., Panel], stated: dict[str, Any], combiners: dict[str, Any]) -> Panel:
+def _read(
+    read: Callable[..., MemberPredictions], stated: dict[str, Any], combiners: dict[str, Any]
+) -> MemberPredictions:
     """Read the table as stated; if it can't be, as the first combiner that says how."""
     stated = {name: value for name, value in stated.items() if value is not None}
     try:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from skens._compare._members import MemberPredictions
 from skens._compare._metrics import Labelled
-from skens._compare._panel import Panel
 from skens._data._data import Data, read_data
 from skens.combine._table import Table
-from skens.combine._truth import read_truth
+from skens.combine._targets import read_targets
 
 
 def labels_of(X: Any, y: Any, *, classify: bool, whom: str) -> Any:
@@ -25,13 +25,13 @@ def labels_of(X: Any, y: Any, *, classify: bool, whom: str) -> Any:
 
 
 def read_rows(
-    panel: Panel, y: Any, sample_weight: Any, groups: Any = None, *, whom: str
+    panel: MemberPredictions, y: Any, sample_weight: Any, groups: Any = None, *, whom: str
 ) -> tuple[Data, Labelled]:
     """The checked arguments, and the same as the metrics take them."""
     n_rows, _, n_outputs = panel.members.shape
     rows, regress = np.zeros((n_rows, 1)), panel.task == "regression"
     data = read_data(rows, y if regress else rows, sample_weight, groups, classify=False, whom=whom)
-    if not regress and (found := read_truth(y, None, Table(rows, None, None), whom)):
+    if not regress and (found := read_targets(y, None, Table(rows, None, None), whom)):
         task = "multilabel" if found.is_indicator else "multiclass"
         data = replace(data, task=task, labels=found.y, y=found.y)  # type: ignore[arg-type]
     if data.task != panel.task or data.y.shape[1:] not in ((), (n_outputs,)):

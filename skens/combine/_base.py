@@ -19,7 +19,7 @@ from skens.combine._fitting import Fitting
 from skens.combine._plans import plan_frame
 from skens.combine._pooling import Combined
 from skens.combine._table import Chunk, as_blocks, as_table
-from skens.combine._truth import read_truth, warn_if_reordered
+from skens.combine._targets import read_targets, warn_if_reordered
 from skens.transport._arrays import Array, as_float, as_type, empty, full_precision, to_numpy, widen
 
 
@@ -77,7 +77,7 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, Fitting):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy; for multi-label `y`, whose named columns are aligned, of whole rows."""
-        read_truth(y, sample_weight, as_table(X, self), self)
+        read_targets(y, sample_weight, as_table(X, self), self)
         warn_if_reordered(X, y)
         names, classes = list(getattr(y, "columns", ())), list(getattr(self, "classes_", ()))
         if len(names) == len(classes) > 1 and not _labels.missing(classes, names):

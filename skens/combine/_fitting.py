@@ -18,15 +18,15 @@ from skens._utils._checks import (
 )
 from skens._utils._features import check_features
 from skens._utils._warnings import warn
-from skens.combine import _alignment, _labels, _settings, _strays
+from skens.combine import _label_matching, _labels, _settings, _strays
+from skens.combine._classes import check_classes, find_targets
 from skens.combine._layout import Member, check_sizes, find_members, resembles_predictions
 from skens.combine._learning import check_learning_fits, cross_fitted, learn_links
 from skens.combine._links import Link, check_kernels_fit
 from skens.combine._overfit import warn_of_training_rows
 from skens.combine._pooling import Pooling
 from skens.combine._table import Kind, Reader, Table, as_table, check_range
-from skens.combine._targets import check_classes, find_targets
-from skens.combine._truth import Truth, read_truth, warn_if_reordered, warn_of_one_class
+from skens.combine._targets import Targets, read_targets, warn_if_reordered, warn_of_one_class
 from skens.combine._tuning import check_tuning_fits, tune
 from skens.costs import AttributeTable, Similarity
 from skens.transport._arrays import Array, as_float, to_numpy
@@ -92,7 +92,7 @@ class Fitting(Pooling, BaseEstimator):
             )
         table = as_table(X, self)
         check_features(self, table.values.shape[1], table.flat_names, reset=True)
-        truth = read_truth(y, sample_weight, table, self)
+        truth = read_targets(y, sample_weight, table, self)
         if self._learns:
             warn_if_reordered(X, y)
         _strays.warn_of_members_first(table)
@@ -124,7 +124,7 @@ class Fitting(Pooling, BaseEstimator):
         self: Self,
         labels: dict[str, np.ndarray],
         classes: np.ndarray,
-        truth: Truth,
+        truth: Targets,
         table: np.ndarray | None = None,
     ) -> Self:
         """Fit for an ensemble, which knows its members' names and labels.
@@ -155,7 +155,7 @@ class Fitting(Pooling, BaseEstimator):
     def _learns(self) -> bool:
         return bool(self.tune or self.learn_cost)
 
-    def _is_multilabel(self, truth: Truth | None) -> bool:
+    def _is_multilabel(self, truth: Targets | None) -> bool:
         return bool(self.multilabel or (truth is not None and truth.is_indicator))
 
     def _check_params(self) -> None:
@@ -180,7 +180,7 @@ class Fitting(Pooling, BaseEstimator):
         return ("cost", self.cost) if self.kernel is None else ("kernel", self.kernel)
 
     def _read_members(
-        self, table: Table, sample: np.ndarray, truth: Truth | None, *, independent: bool
+        self, table: Table, sample: np.ndarray, truth: Targets | None, *, independent: bool
     ) -> list[Member]:
         """The table's members, once every row has been checked against them."""
         try:
@@ -189,7 +189,7 @@ class Fitting(Pooling, BaseEstimator):
                 table.names,
                 member_sizes=self.member_sizes,
                 depth=table.depth,
-                cost_sizes=_alignment.listed_sizes(*self._relation()),
+                cost_sizes=_label_matching.listed_sizes(*self._relation()),
                 independent=independent,
                 usual_size=self._usual_size(table, truth) if independent else None,
             )
@@ -201,11 +201,11 @@ class Fitting(Pooling, BaseEstimator):
             pass
         return members
 
-    def _usual_size(self, table: Table, truth: Truth | None) -> int | None:
+    def _usual_size(self, table: Table, truth: Targets | None) -> int | None:
         """The best evidence for the size of members that don't sum to 1."""
         name, given = self._relation()
         if not (given is None or isinstance(given, Mapping) or is_list_of_matrices(given)):
-            return _alignment.shape_of(name, given)[0]
+            return _label_matching.shape_of(name, given)[0]
         if self.classes is not None:
             return len(self.classes)
         if truth is not None:
@@ -213,11 +213,11 @@ class Fitting(Pooling, BaseEstimator):
         distinct = len(set(table.names or ()))
         return distinct if distinct < len(table.names or ()) else None
 
-    def _kinds_of(self, members: Sequence[Member], truth: Truth | None) -> list[Kind]:
+    def _kinds_of(self, members: Sequence[Member], truth: Targets | None) -> list[Kind]:
         multilabel = self._is_multilabel(truth)
         return [
             "independent" if multilabel or isinstance(matrix, AttributeTable) else "distribution"
-            for matrix in _alignment.per_member(*self._relation(), members)
+            for matrix in _label_matching.per_member(*self._relation(), members)
         ]
 
     def _set_layout(self, members: Sequence[Member], kinds: list[Kind]) -> None:
@@ -235,13 +235,13 @@ class Fitting(Pooling, BaseEstimator):
         )
 
     def _link(
-        self, members: list[Member], names: Any, truth: Truth | None, classes: Any
+        self, members: list[Member], names: Any, truth: Targets | None, classes: Any
     ) -> list[Link]:
         name, given = self._relation()
-        matrices = _alignment.per_member(name, given, members)
-        _alignment.check_frames(name, matrices)
+        matrices = _label_matching.per_member(name, given, members)
+        _label_matching.check_frames(name, matrices)
         known = [*(() if classes is None else classes), *(truth.labels() if truth else ())]
-        members = _alignment.with_plain_labels(members, names, matrices, known)
+        members = _label_matching.with_plain_labels(members, names, matrices, known)
         indicator = truth is not None and truth.is_indicator
         if indicator:  # an ensemble numbers the labels of a 2-D y
             members = [m._replace(labels=None) if _are_positions(m.labels) else m for m in members]
@@ -253,9 +253,9 @@ class Fitting(Pooling, BaseEstimator):
         targets = find_targets(name, matrices, members, classes, truth, exclusive=self._exclusive)
         self._set_targets(targets, keep_order=indicator)
         ordered = indicator or self.classes is not None
-        goal = _alignment.Targets(list(targets), ordered, self.learn_cost)
-        links = _alignment.link_members(name, matrices, members, goal)
-        self.member_labels_ = _alignment.labels_of(members, links, targets)
+        goal = _label_matching.TargetLabels(list(targets), ordered, self.learn_cost)
+        links = _label_matching.link_members(name, matrices, members, goal)
+        self.member_labels_ = _label_matching.labels_of(members, links, targets)
         return links
 
     def _set_targets(self, targets: np.ndarray, *, keep_order: bool = False) -> None:
@@ -266,7 +266,7 @@ class Fitting(Pooling, BaseEstimator):
         self._threshold = threshold[order]
 
     def _learn(
-        self, links: list[Link], values: Array | None, truth: Truth | None, *, held_out: bool
+        self, links: list[Link], values: Array | None, truth: Targets | None, *, held_out: bool
     ) -> None:
         """Make the kernels, from the rows of `values` if that is asked for and they are given."""
         self.calibration_, reader = None, self._reader()
@@ -298,7 +298,7 @@ class Fitting(Pooling, BaseEstimator):
             self.weights_ = self.weights_ * factors / (self.weights_ @ factors)
             self._scale_reg(pooled, reg_factor)
 
-    def _fit_scores(self: Self, values: Array, truth: Truth) -> Self:
+    def _fit_scores(self: Self, values: Array, truth: Targets) -> Self:
         """Treat X as one member's scores, and relate each column to the labels it is high for."""
         columns = np.arange(values.shape[1])
         self._exclusive, self.member_labels_ = True, [columns]

@@ -9,7 +9,7 @@ import numpy as np
 from skens._utils._memory import check_fits
 from skens.combine._links import Link
 from skens.combine._table import Kind, Rows
-from skens.combine._truth import FOLDS
+from skens.combine._targets import FOLDS
 from skens.costs import AttributeTable, Similarity
 
 _PRIOR_ROWS = 10.0  # what a given cost counts for, in rows of each label

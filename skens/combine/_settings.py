@@ -9,7 +9,7 @@ import numpy as np
 
 from skens._utils._checks import preview
 from skens.combine import _labels
-from skens.combine._alignment import per_member
+from skens.combine._label_matching import per_member
 from skens.combine._layout import Member
 from skens.transport._arrays import to_numpy
 from skens.transport._barycenter import normalize_weights

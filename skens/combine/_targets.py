@@ -1,152 +1,144 @@
-"""Work out the target labels, and their order."""
+"""The labels that `fit` is given."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, column_or_1d
 
-from skens._utils._checks import preview
+from skens._utils._warnings import warn
 from skens.combine import _labels
-from skens.combine._alignment import axes_of, shape_of
-from skens.combine._layout import Member
-from skens.combine._links import MissingCostError
-from skens.combine._truth import Truth
-from skens.costs._names import is_group
+from skens.combine._table import Table
+from skens.costs._names import is_missing
+from skens.transport._arrays import to_numpy
+from skens.transport._inputs import as_numbers
 
-_VOCABULARY = 2000  # with this many targets, integer labels are token ids
-
-
-def check_classes(classes: Any) -> None:
-    """Refuse anything but None or a list of distinct labels."""
-    if classes is None:
-        return
-    labels = np.asarray(classes, dtype=object)
-    if labels.ndim != 1 or not len(labels) or any(map(is_group, labels)):
-        raise ValueError(f"classes={classes!r:.60} is not valid. Give a list of the target labels.")
-    _labels.check_distinct(list(labels), "classes")
-    if len({isinstance(label, str) for label in labels}) > 1:
-        raise ValueError(f"classes={classes!r:.60} mixes text and numbers. Give one kind of label.")
+FOLDS = 5
 
 
-def find_targets(
-    name: str,
-    matrices: list[Any],
-    members: Sequence[Member],
-    classes: Any,
-    truth: Truth | None,
-    *,
-    exclusive: bool,
-) -> np.ndarray:
-    """The target labels, in the order of unlabelled columns."""
-    columns = next((axes[1] for axes in map(axes_of, matrices) if axes), None)
-    if truth is not None and truth.is_indicator:
-        return _indicated_targets(name, columns, members, classes, truth)
-    seen = None if truth is None else np.unique(truth.y)
-    if classes is not None:
-        targets, source = np.array(classes), "classes"
-    elif columns is not None:
-        targets, source = np.sort(np.array(columns)), f"the columns of {name}"
-    else:
-        targets, source = _implied_targets(name, matrices, members, seen), "the members' labels"
-        if seen is None:
-            direct = [m for m, own in zip(members, matrices, strict=True) if own is None]
-            _check_related(direct, exclusive)
-    _labels.check_distinct(list(targets), source)
-    if seen is None:
-        return targets
-    if unknown := _labels.missing(list(seen), list(targets)):
-        fix = f"Add them there, or drop those rows.{_labels.near_misses(unknown, list(targets))}"
-        if len(unknown) == len(seen) and _are_codes(seen, len(targets)):
-            fix = (
-                "Give y the labels themselves. cross_val_predict turns them into numbers; there, "
-                "number the sorted targets from 0 in X and in the cost too."
-            )
-        raise ValueError(
-            f"y holds the labels {preview(unknown)}, which are not among {source}, "
-            f"{preview(targets)}. {fix}"
-        )
-    return _typed_like(targets, seen, reorder=classes is None)
+class Targets(NamedTuple):
+    """`y`, checked, and the rows' weights."""
+
+    y: np.ndarray  # a label for each row, or an indicator matrix
+    weights: np.ndarray
+    names: list[Any] | None = None  # of an indicator's columns
+
+    @property
+    def is_indicator(self) -> bool:
+        """Whether a row may have several labels."""
+        return self.y.ndim == 2
+
+    def labels(self) -> list[Any]:
+        """The labels that it names."""
+        return list(self.names or ()) if self.is_indicator else list(np.unique(self.y))
+
+    def coded(self, targets: np.ndarray) -> Targets:
+        """The same rows, with each label replaced by its position among `targets`."""
+        if self.is_indicator:
+            return self._replace(y=self.y.astype(np.float64))
+        seen, codes = np.unique(self.y, return_inverse=True)
+        return self._replace(y=_labels.positions(list(seen), list(targets))[codes])
+
+    def folds(self) -> list[np.ndarray]:
+        """Up to five parts of the rows, over which each label is spread evenly."""
+        order = np.arange(len(self.y)) if self.is_indicator else np.argsort(self.y, kind="stable")
+        return [order[fold::FOLDS] for fold in range(min(FOLDS, len(order)))]
+
+    def take(self, rows: Any) -> Targets:
+        """Some of the rows."""
+        return self._replace(y=self.y[rows], weights=self.weights[rows])
 
 
-def _are_codes(seen: np.ndarray, count: int) -> bool:
-    return seen.dtype.kind in "iu" and seen[0] >= 0 and seen[-1] < count
-
-
-def _check_related(members: Sequence[Member], exclusive: bool) -> None:
-    """Refuse to pool the labels of members without a cost, where one was surely forgotten."""
-    distinct = list({tuple(m.labels): m for m in members if m.labels is not None}.items())
-    for own, member in distinct if len(distinct) > 1 else ():
-        others = [label for labels, _ in distinct if labels != own for label in labels]
-        alone = _labels.missing(own, others)
-        hint = _labels.near_misses(alone, _labels.missing(others, own))
-        if hint or (exclusive and len(alone) == len(own)):
-            raise MissingCostError(
-                f"Only member {member.name!r} has the labels {preview(alone)}.{hint} Give it a "
-                "cost to the others' labels, or list all targets in classes=."
-            )
-
-
-def _indicated_targets(
-    name: str, columns: Any, members: Sequence[Member], classes: Any, truth: Truth
-) -> np.ndarray:
-    """The labels of the columns of a 2-D y. Its order stays, since metrics compare by position."""
-    count = truth.y.shape[1]
-    orders = [labels for labels in (truth.names, classes) if labels is not None]
-    if not orders:
-        found = [columns, *(member.labels for member in members)]
-        orders = [own for own in found if own is not None and len(own) == count]
-        orders = [own for own in orders if not _labels.missing(own, orders[0])]
-        if not orders and columns is not None:
-            orders = [columns]
-    targets = list(orders[0]) if orders else list(range(count))
-    _labels.check_distinct(targets, "the labels of y")
-    if len(targets) != count:
-        source = f"the columns of {name}" if classes is None else "classes"
-        raise ValueError(
-            f"y has {count} columns, but there are {len(targets)} labels in {source}, "
-            f"{preview(targets)}. Give y a column for each, or list y's labels in classes=."
-        )
-    for other in orders[1:]:
-        if _labels.keys(other) != _labels.keys(targets):
+def read_targets(y: Any, sample_weight: Any, table: Table, estimator: Any) -> Targets | None:
+    """The checked labels, or None if there are none."""
+    if y is None:
+        if sample_weight is not None:
+            raise ValueError("sample_weight is given, but y is not. Give both, or neither.")
+        return None
+    names = list(y.columns) if hasattr(y, "columns") else None
+    if _holds_lists(y):
+        raise ValueError("y holds a list of labels for each row. Encode it by MultiLabelBinarizer.")
+    y = to_numpy(y) if isinstance(y, torch.Tensor) else y.toarray() if sparse.issparse(y) else y
+    _check_labels(y)
+    y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=estimator)
+    if y.ndim == 2 and y.shape[1] > 1:
+        if not (valid := np.isin(y, (0, 1))).all():
             raise ValueError(
-                f"The columns of y could be {preview(targets)} or {preview(other)}. Either name "
-                "them, in a DataFrame, or list them in classes=."
+                f"y has {y.shape[1]} columns, and holds {y[~valid].tolist()[0]!r}. Give one label "
+                "per row, or a column of 0 and 1 for each label."
             )
-    stated = truth.names is not None or classes is not None
-    return np.array(targets if stated else _labels.from_text(targets))
-
-
-def _typed_like(targets: np.ndarray, seen: np.ndarray, *, reorder: bool) -> np.ndarray:
-    """The targets in y's type, so that predictions can be compared with y."""
-    if len(targets) == len(seen):
-        typed = seen[_labels.positions(list(targets), list(seen))]
-    elif seen.dtype.kind in "OU":
-        typed = targets.astype(str).astype(seen.dtype if seen.dtype == object else str)
-    elif targets.dtype.kind in "OU":
-        typed = np.array(_labels.from_text(list(targets)))
     else:
-        typed = targets
-    return np.sort(typed) if reorder else typed
+        y = column_or_1d(y, warn=True)
+        # Twice over, or it warns of more labels than half the rows, as is usual with words.
+        check_classification_targets(np.tile(y, 2))
+    if len(y) != len(table.values):
+        axes = " A 3-D X has the axes (samples, members, labels)." if table.depth else ""
+        raise ValueError(
+            f"X has {len(table.values)} rows, but y has {len(y)}. Give a label per row.{axes}"
+        )
+    unnamed = y.ndim == 1 or names == list(range(y.shape[1]))
+    return Targets(y, _checked_weights(sample_weight, len(y)), None if unnamed else names)
 
 
-def _implied_targets(
-    name: str, matrices: list[Any], members: Sequence[Member], seen: Any
-) -> np.ndarray:
-    # The members without a cost predict the targets themselves.
-    direct = [m.labels for m, matrix in zip(members, matrices, strict=True) if matrix is None]
-    named = [labels for labels in direct if labels is not None]
-    if named and (seen is None or not any(_labels.missing(seen, labels) for labels in named)):
-        union = {_labels.key(label): label for labels in named for label in labels}
-        return np.sort(np.array(_labels.from_text(list(union.values()))))
-    given = next((matrix for matrix in matrices if matrix is not None), None)
-    n_targets = len(members[0].columns) if given is None else shape_of(name, given)[1]
-    if seen is not None:
-        # Numbers say which of a matrix's columns they are, unless they may count from 1.
-        codes = _are_codes(seen, n_targets) and (seen[0] == 0 or n_targets >= _VOCABULARY)
-        return np.arange(n_targets) if given is not None and codes else seen
-    shared = members[0].labels
-    if shared and len(shared) == n_targets and all(member.labels == shared for member in members):
-        return np.sort(np.array(_labels.from_text(shared)))
-    return np.arange(n_targets)
+def _check_labels(y: Any) -> None:
+    """Name the faults that NumPy would hide by making text of them, or fail to sort."""
+    if getattr(getattr(y, "dtype", None), "kind", "O") != "O" and len(y.shape):
+        return
+    labels = np.asarray(y, dtype=object)
+    if not labels.ndim:
+        raise ValueError(f"y={y!r:.60} is not valid. Give a list with a label for each row.")
+    if labels.ndim == 1 and not any(isinstance(label, list | np.ndarray) for label in labels):
+        if absent := [row for row, label in enumerate(labels) if is_missing(label)]:
+            raise ValueError(f"Input y contains NaN or None in row {absent[0]}. Drop such rows.")
+        if len({isinstance(label, str) for label in labels}) > 1:
+            raise ValueError("y mixes text and numbers. Give one kind of label.")
+
+
+def warn_if_reordered(X: Any, y: Any) -> None:
+    """Warn if X and y have the same rows by their pandas indexes, but in another order."""
+    own, other = (each.index if hasattr(each, "iloc") else None for each in (X, y))
+    if own is None or other is None or len(own) != len(other) or own.equals(other):
+        return
+    if own.is_unique and other.is_unique and own.isin(other).all():
+        warn(
+            "y has the index of X in another order, but rows are matched by position. Give "
+            "y.loc[X.index]; or y.to_numpy(), if the positions are right."
+        )
+
+
+def warn_of_one_class(truth: Targets) -> None:
+    """Warn if there is nothing in the rows that count to tell labels apart by."""
+    if len(np.unique(truth.y[truth.weights > 0])) == 1:
+        warn(
+            "y holds only one class, so what is learned from it favours that class on every row. "
+            "Give rows of several classes, or leave tune and learn_cost out."
+        )
+
+
+def _holds_lists(y: Any) -> bool:
+    """Whether the rows of `y` are collections of labels, and no indicators."""
+    if not (isinstance(y, list | tuple) or getattr(y, "dtype", None) == object) or not len(y):  # noqa: E721
+        return False
+    lengths = {len(row) if isinstance(row, list | tuple | set) else None for row in y}
+    return None not in lengths and len(lengths) > 1
+
+
+def _checked_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(n_rows)
+    weights = to_numpy(as_numbers("sample_weight", sample_weight)).astype(np.float64)
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, but X has {n_rows} rows. "
+            "Give one weight per row."
+        )
+    if not (((weights >= 0) & (weights < np.inf)).all() and weights.any()):
+        raise ValueError(
+            f"sample_weight ranges from {weights.min()} to {weights.max()}. Give finite weights "
+            "that are not negative, and not all zero."
+        )
+    return weights

@@ -23,7 +23,7 @@ from skens.combine._confusions import fit_confusions
 from skens.combine._links import Link, dense_costs
 from skens.combine._pooling import Pooling
 from skens.combine._table import Chunk, Rows
-from skens.combine._truth import Truth
+from skens.combine._targets import Targets
 from skens.transport._arrays import to_numpy, to_tensor
 from skens.transport._inputs import GO_SPARSE
 
@@ -97,7 +97,7 @@ def _logits(batch: _Batch, settings: dict[str, torch.Tensor]) -> torch.Tensor:
     return trial._logits(batch.chunk._replace(weights=weights / weights.sum(1, True))).scores
 
 
-def _softened(truth: Truth, untuned: np.ndarray) -> np.ndarray:
+def _softened(truth: Targets, untuned: np.ndarray) -> np.ndarray:
     """The labels as probabilities, which give way a little, much as in Platt scaling.
 
     Rows on which no member errs would else raise the confidence without end. So one row's worth

@@ -23,7 +23,7 @@ from skens._utils._seeds import derive
 from skens.combine import ArithmeticCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
-from skens.combine._truth import Truth
+from skens.combine._targets import Targets
 from skens.ensemble._crew import Crew
 from skens.ensemble._standalone import Standalone
 from skens.ensemble._tasks import Classifier
@@ -111,7 +111,7 @@ class Combining(Standalone):
     def _fit_combiner(self, step: BaseCombiner, crew: Crew, table: np.ndarray | None) -> None:
         data = crew.data
         y = data.y if self._task == "multilabel" else self.classes_[data.y]
-        truth = Truth(y, np.ones(len(y)) if data.weights is None else data.weights)
+        truth = Targets(y, np.ones(len(y)) if data.weights is None else data.weights)
         labels = dict(zip(self._names, self._labels, strict=True))
         self._threshold = step._fit_known(labels, self.classes_, truth, table)._threshold
 

@@ -11,7 +11,7 @@ from scipy import sparse
 from sklearn.base import clone
 from torch.utils.data import Dataset, Subset
 
-from skens._compare._panel import Panel, from_estimator
+from skens._compare._members import MemberPredictions, from_estimator
 from skens._compare._source import take_apart
 from skens._utils._checks import check_positive, is_number, preview, suggestion
 from skens._utils._docs import documented
@@ -176,7 +176,7 @@ def _plans(barycenter: Any, values: np.ndarray) -> list[pd.DataFrame]:
     return list(barycenter.transport_plans(values, top=None if whole else _PLAN_LABELS).values())
 
 
-def _member(panel: Panel, at: int, barycenter: Any) -> tuple[pd.Series, np.ndarray]:
+def _member(panel: MemberPredictions, at: int, barycenter: Any) -> tuple[pd.Series, np.ndarray]:
     """A member's probabilities by label, and what the barycenter's plan calls those labels."""
     if at in barycenter._arrived:  # it enters the barycenter already on the targets
         return pd.Series(panel.members[0, at], panel.classes), barycenter.classes_
@@ -184,7 +184,7 @@ def _member(panel: Panel, at: int, barycenter: Any) -> tuple[pd.Series, np.ndarr
     return pd.Series(own, panel.mean.member_labels_[at]), barycenter.member_labels_[at]
 
 
-def _chosen(members: Any, panel: Panel, heard: list[str]) -> list[str]:
+def _chosen(members: Any, panel: MemberPredictions, heard: list[str]) -> list[str]:
     """The members to draw: those asked for, or ones that lie far from one another."""
     if members is not None:
         listed = list(map(str, members)) if isinstance(members, list | tuple) else [str(members)]

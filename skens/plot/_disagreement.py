@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skens._compare._panel import from_estimator
+from skens._compare._members import from_estimator
 from skens._compare._source import take_apart
 from skens._utils._docs import documented
 from skens.plot._common import PARTS, axes, matplotlib, short

@@ -10,8 +10,8 @@ from scipy.special import expit, logit, softmax
 from sklearn.base import BaseEstimator
 from sklearn.metrics import get_scorer, get_scorer_names
 
+from skens._compare._members import MemberPredictions, from_estimator
 from skens._compare._metrics import answered, metrics_for, take
-from skens._compare._panel import Panel, from_estimator
 from skens._compare._rows import labels_of, read_rows
 from skens._compare._source import Prediction, Source, take_apart
 from skens._utils._checks import check_positive, preview, suggestion
@@ -144,7 +144,7 @@ class EnsembleSizeDisplay:
         in_sequence = source.staged or isinstance(source.ensemble, OneNet)
         others = [] if in_sequence else [rng.permutation(count) for _ in range(n_orders - 1)]
         scores = [list(map(score, _growing(source, panel, o))) for o in [range(count), *others]]
-        own = None if panel.own is None else panel.aligned(panel.own)
+        own = None if panel.ensemble is None else panel.aligned(panel.ensemble)
         if own is not None and not ours and np.isnan(own.values).all():
             own = None  # a last step without probabilities
         return cls(
@@ -199,7 +199,7 @@ def _check_metric(metric: Any, ours: list[str]) -> None:
 class _Answers(BaseEstimator):
     """What a scorer takes for the estimator. Its input is the prediction itself."""
 
-    def __init__(self, panel: Panel, decided: np.ndarray | None) -> None:
+    def __init__(self, panel: MemberPredictions, decided: np.ndarray | None) -> None:
         self.panel, self.decided = panel, decided
         self.classes_ = panel.classes
         if panel.task == "multilabel":  # else two labels would be taken for two classes
@@ -221,7 +221,7 @@ class _Answers(BaseEstimator):
         return tags
 
 
-def _growing(source: Source, panel: Panel, order: Any) -> Iterator[Prediction]:
+def _growing(source: Source, panel: MemberPredictions, order: Any) -> Iterator[Prediction]:
     """The prediction of the first member in `order`, of the first two, and so on."""
     members, combiner = panel.members, None if source.staged else source.combiner
     plain = type(combiner) is ArithmeticCombiner and not (
@@ -243,7 +243,7 @@ def _growing(source: Source, panel: Panel, order: Any) -> Iterator[Prediction]:
             yield Prediction((softmax(mean, 1) if exclusive else expit(mean)) if fused else mean)
 
 
-def _combined(combiner: Any, panel: Panel, order: Any) -> Iterator[Prediction]:
+def _combined(combiner: Any, panel: MemberPredictions, order: Any) -> Iterator[Prediction]:
     table, heard = np.full_like(panel.values, np.nan), np.zeros(len(panel.values), dtype=bool)
     for at in order:
         columns = combiner._columns[at]

@@ -18,8 +18,8 @@ from sklearn.model_selection import GroupKFold
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
+from skens._compare._members import MemberPredictions
 from skens._compare._metrics import Labelled
-from skens._compare._panel import Panel
 from skens._compare._source import Prediction, predicted
 from skens._compare._stacker import dealt, stack
 from skens._data._data import Data
@@ -85,7 +85,7 @@ def _name_of(combiner: Any) -> str:
 class Trial:
     """Makes the combiners' predictions. Those that learn get the same folds."""
 
-    panel: Panel
+    panel: MemberPredictions
     data: Data
     truth: Labelled
     y: Any  # as combiners take it

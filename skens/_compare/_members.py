@@ -26,7 +26,7 @@ _SAMPLED_LABELS = 64
 
 
 @dataclass
-class Panel:
+class MemberPredictions:
     """The members, and what is known of how to read their table."""
 
     names: list[str]
@@ -36,7 +36,7 @@ class Panel:
     given: np.ndarray | None = None  # `members`, where they need no reading
     mean: Any = None  # a fitted arithmetic mean that reads the table
     settings: dict[str, Any] = field(default_factory=dict)  # with which any combiner reads it
-    own: Prediction | None = None
+    ensemble: Prediction | None = None  # what the estimator itself predicts
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -97,7 +97,7 @@ class Panel:
         return _labels.positions(list(seen), list(self.classes))[inverse]
 
 
-def from_estimator(source: Source, X: Any, y: Any = None, **stated: Any) -> Panel:
+def from_estimator(source: Source, X: Any, y: Any = None, **stated: Any) -> MemberPredictions:
     """The members of a fitted estimator, from one pass over X."""
     ensemble, inputs = source.ensemble, source.inputs(X)
     stated = {name: value for name, value in stated.items() if value is not None}
@@ -125,22 +125,24 @@ def from_estimator(source: Source, X: Any, y: Any = None, **stated: Any) -> Pane
         if classes == _labels.keys(range(len(classes))):
             settings.pop("classes", None)  # y may name them
     panel = from_table(table, y, **{**settings, **stated})
-    panel.own = source.predict(X, inputs, given)
+    panel.ensemble = source.predict(X, inputs, given)
     return panel
 
 
-def _unread(source: Source, X: Any, inputs: Any) -> Panel:
+def _unread(source: Source, X: Any, inputs: Any) -> MemberPredictions:
     ensemble = source.ensemble
-    panel = Panel(list(ensemble._names), ensemble._task, getattr(ensemble, "classes_", None))
+    panel = MemberPredictions(
+        list(ensemble._names), ensemble._task, getattr(ensemble, "classes_", None)
+    )
     if source.staged:
         stages = list(ensemble._staged(ensemble.estimators_, ensemble._inputs(inputs)))
         panel.given = source.in_target_units(np.stack(stages, axis=1))
-        panel.own = Prediction(panel.given[:, -1])
+        panel.ensemble = Prediction(panel.given[:, -1])
         if source.after or source.whole is not None:
-            panel.own = source.predict(X, inputs, ensemble.transform(inputs))
+            panel.ensemble = source.predict(X, inputs, ensemble.transform(inputs))
         return panel
     given = ensemble.transform(inputs)
-    panel.own = source.predict(X, inputs, given)
+    panel.ensemble = source.predict(X, inputs, given)
     members = np.asarray(given).reshape(len(given), len(panel.names), -1)
     panel.given = source.in_target_units(members)
     panel.table = source.named(panel.given.reshape(len(given), -1))
@@ -159,7 +161,7 @@ def settings_of(combiner: Any) -> dict[str, Any]:
     }
 
 
-def from_table(table: Any, y: Any, **settings: Any) -> Panel:
+def from_table(table: Any, y: Any, **settings: Any) -> MemberPredictions:
     """The members of a table, read as a combiner with these parameters reads it."""
     table = to_numpy(as_float(table)) if isinstance(table, torch.Tensor) else table
     with warnings.catch_warnings(record=True) as caught:
@@ -184,10 +186,10 @@ def from_table(table: Any, y: Any, **settings: Any) -> Panel:
         f"member{at}" if own is None else str(own) for at, own in enumerate(mean.member_names_)
     ]
     task: Task = "multiclass" if mean._exclusive else "multilabel"
-    return Panel(names, task, mean.classes_, table, mean=mean, settings=settings)
+    return MemberPredictions(names, task, mean.classes_, table, mean=mean, settings=settings)
 
 
-def from_members(members: Mapping[Any, Any], y: Any, **settings: Any) -> Panel:
+def from_members(members: Mapping[Any, Any], y: Any, **settings: Any) -> MemberPredictions:
     """The members of a dict. Their rows are matched by position, as they are with y."""
     blocks = {
         n: own if isinstance(own, pd.DataFrame) else to_numpy(own) for n, own in members.items()

@@ -23,7 +23,7 @@ from skens.transport._barycenter import is_list_of_matrices
 from skens.transport._inputs import as_matrix
 
 
-class Targets(NamedTuple):
+class TargetLabels(NamedTuple):
     """What the members are linked to."""
 
     labels: list[Any]
@@ -170,7 +170,7 @@ def _label_at_end(text: str, vocabulary: set[str]) -> str | None:
 
 
 def link_members(
-    name: str, matrices: list[Any], members: Sequence[Member], targets: Targets
+    name: str, matrices: list[Any], members: Sequence[Member], targets: TargetLabels
 ) -> list[Link]:
     """Each member's link. Members with one matrix and the same labels share the same object."""
     made: dict[Any, Link] = {}
@@ -204,7 +204,7 @@ def labels_of(
     return found
 
 
-def _positions(who: str, member: Member, targets: Targets) -> np.ndarray:
+def _positions(who: str, member: Member, targets: TargetLabels) -> np.ndarray:
     labels, count = targets.labels, len(member.columns)
     fix = (
         "Give it a cost, with a row for each of its labels and a column for each target, or learn "
@@ -267,7 +267,7 @@ def _by_position(name: str, matrix: Any, who: str, member: Member, targets: list
     return _as_relation(name, matrix)
 
 
-def _by_label(name: str, matrix: Any, who: str, member: Member, targets: Targets) -> Any:
+def _by_label(name: str, matrix: Any, who: str, member: Member, targets: TargetLabels) -> Any:
     index, columns = axes_of(matrix)
     labels = member.labels or _order_of_unnamed(name, matrix, who, member, targets)
     for wanted, found, axis in ((labels, index, "row"), (targets.labels, columns, "column")):
@@ -295,7 +295,7 @@ def _by_label(name: str, matrix: Any, who: str, member: Member, targets: Targets
 
 
 def _order_of_unnamed(
-    name: str, matrix: Any, who: str, member: Member, targets: Targets
+    name: str, matrix: Any, who: str, member: Member, targets: TargetLabels
 ) -> list[Any]:
     """The labels of a member's unnamed columns, where they can be known."""
     index, _ = axes_of(matrix)

@@ -1,0 +1,152 @@
+"""Work out the target labels, and their order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from skens._utils._checks import preview
+from skens.combine import _labels
+from skens.combine._label_matching import axes_of, shape_of
+from skens.combine._layout import Member
+from skens.combine._links import MissingCostError
+from skens.combine._targets import Targets
+from skens.costs._names import is_group
+
+_VOCABULARY = 2000  # with this many targets, integer labels are token ids
+
+
+def check_classes(classes: Any) -> None:
+    """Refuse anything but None or a list of distinct labels."""
+    if classes is None:
+        return
+    labels = np.asarray(classes, dtype=object)
+    if labels.ndim != 1 or not len(labels) or any(map(is_group, labels)):
+        raise ValueError(f"classes={classes!r:.60} is not valid. Give a list of the target labels.")
+    _labels.check_distinct(list(labels), "classes")
+    if len({isinstance(label, str) for label in labels}) > 1:
+        raise ValueError(f"classes={classes!r:.60} mixes text and numbers. Give one kind of label.")
+
+
+def find_targets(
+    name: str,
+    matrices: list[Any],
+    members: Sequence[Member],
+    classes: Any,
+    truth: Targets | None,
+    *,
+    exclusive: bool,
+) -> np.ndarray:
+    """The target labels, in the order of unlabelled columns."""
+    columns = next((axes[1] for axes in map(axes_of, matrices) if axes), None)
+    if truth is not None and truth.is_indicator:
+        return _indicated_targets(name, columns, members, classes, truth)
+    seen = None if truth is None else np.unique(truth.y)
+    if classes is not None:
+        targets, source = np.array(classes), "classes"
+    elif columns is not None:
+        targets, source = np.sort(np.array(columns)), f"the columns of {name}"
+    else:
+        targets, source = _implied_targets(name, matrices, members, seen), "the members' labels"
+        if seen is None:
+            direct = [m for m, own in zip(members, matrices, strict=True) if own is None]
+            _check_related(direct, exclusive)
+    _labels.check_distinct(list(targets), source)
+    if seen is None:
+        return targets
+    if unknown := _labels.missing(list(seen), list(targets)):
+        fix = f"Add them there, or drop those rows.{_labels.near_misses(unknown, list(targets))}"
+        if len(unknown) == len(seen) and _are_codes(seen, len(targets)):
+            fix = (
+                "Give y the labels themselves. cross_val_predict turns them into numbers; there, "
+                "number the sorted targets from 0 in X and in the cost too."
+            )
+        raise ValueError(
+            f"y holds the labels {preview(unknown)}, which are not among {source}, "
+            f"{preview(targets)}. {fix}"
+        )
+    return _typed_like(targets, seen, reorder=classes is None)
+
+
+def _are_codes(seen: np.ndarray, count: int) -> bool:
+    return seen.dtype.kind in "iu" and seen[0] >= 0 and seen[-1] < count
+
+
+def _check_related(members: Sequence[Member], exclusive: bool) -> None:
+    """Refuse to pool the labels of members without a cost, where one was surely forgotten."""
+    distinct = list({tuple(m.labels): m for m in members if m.labels is not None}.items())
+    for own, member in distinct if len(distinct) > 1 else ():
+        others = [label for labels, _ in distinct if labels != own for label in labels]
+        alone = _labels.missing(own, others)
+        hint = _labels.near_misses(alone, _labels.missing(others, own))
+        if hint or (exclusive and len(alone) == len(own)):
+            raise MissingCostError(
+                f"Only member {member.name!r} has the labels {preview(alone)}.{hint} Give it a "
+                "cost to the others' labels, or list all targets in classes=."
+            )
+
+
+def _indicated_targets(
+    name: str, columns: Any, members: Sequence[Member], classes: Any, truth: Targets
+) -> np.ndarray:
+    """The labels of the columns of a 2-D y. Its order stays, since metrics compare by position."""
+    count = truth.y.shape[1]
+    orders = [labels for labels in (truth.names, classes) if labels is not None]
+    if not orders:
+        found = [columns, *(member.labels for member in members)]
+        orders = [own for own in found if own is not None and len(own) == count]
+        orders = [own for own in orders if not _labels.missing(own, orders[0])]
+        if not orders and columns is not None:
+            orders = [columns]
+    targets = list(orders[0]) if orders else list(range(count))
+    _labels.check_distinct(targets, "the labels of y")
+    if len(targets) != count:
+        source = f"the columns of {name}" if classes is None else "classes"
+        raise ValueError(
+            f"y has {count} columns, but there are {len(targets)} labels in {source}, "
+            f"{preview(targets)}. Give y a column for each, or list y's labels in classes=."
+        )
+    for other in orders[1:]:
+        if _labels.keys(other) != _labels.keys(targets):
+            raise ValueError(
+                f"The columns of y could be {preview(targets)} or {preview(other)}. Either name "
+                "them, in a DataFrame, or list them in classes=."
+            )
+    stated = truth.names is not None or classes is not None
+    return np.array(targets if stated else _labels.from_text(targets))
+
+
+def _typed_like(targets: np.ndarray, seen: np.ndarray, *, reorder: bool) -> np.ndarray:
+    """The targets in y's type, so that predictions can be compared with y."""
+    if len(targets) == len(seen):
+        typed = seen[_labels.positions(list(targets), list(seen))]
+    elif seen.dtype.kind in "OU":
+        typed = targets.astype(str).astype(seen.dtype if seen.dtype == object else str)
+    elif targets.dtype.kind in "OU":
+        typed = np.array(_labels.from_text(list(targets)))
+    else:
+        typed = targets
+    return np.sort(typed) if reorder else typed
+
+
+def _implied_targets(
+    name: str, matrices: list[Any], members: Sequence[Member], seen: Any
+) -> np.ndarray:
+    # The members without a cost predict the targets themselves.
+    direct = [m.labels for m, matrix in zip(members, matrices, strict=True) if matrix is None]
+    named = [labels for labels in direct if labels is not None]
+    if named and (seen is None or not any(_labels.missing(seen, labels) for labels in named)):
+        union = {_labels.key(label): label for labels in named for label in labels}
+        return np.sort(np.array(_labels.from_text(list(union.values()))))
+    given = next((matrix for matrix in matrices if matrix is not None), None)
+    n_targets = len(members[0].columns) if given is None else shape_of(name, given)[1]
+    if seen is not None:
+        # Numbers say which of a matrix's columns they are, unless they may count from 1.
+        codes = _are_codes(seen, n_targets) and (seen[0] == 0 or n_targets >= _VOCABULARY)
+        return np.arange(n_targets) if given is not None and codes else seen
+    shared = members[0].labels
+    if shared and len(shared) == n_targets and all(member.labels == shared for member in members):
+        return np.sort(np.array(_labels.from_text(shared)))
+    return np.arange(n_targets)
