@@ -1,21 +1,21 @@
-"""Fits that are killed at random moments. Each attempt is a fork, which spares it the imports."""
+"""Fits that are killed at random moments. Each attempt is a fork, to save the imports."""
 
 import os
 import pickle
 import random
 import signal
-import sys
 import time
 import traceback
-from pathlib import Path
 
+import torch
 from sklearn.base import clone
 
 
-def fit_until_done(ensemble, X, y, folder, rng):
+def fit_until_done(ensemble, X, y, folder):
     """The fitted ensemble, and the number of kills that it took."""
     result, checkpoints = folder / "fitted.pkl", folder / "checkpoints"
     checkpoints.mkdir(parents=True)
+    rng = random.Random(folder.name)
     for kills in range(1000):
         if not (child := os.fork()):
             try:
@@ -34,7 +34,7 @@ def fit_until_done(ensemble, X, y, folder, rng):
                 deadline = time.monotonic() + rng.uniform(0, 0.02)
             if deadline is not None and time.monotonic() > deadline:
                 os.kill(child, signal.SIGKILL)
-            time.sleep(0.002)
+            time.sleep(0.004)
         if (code := os.waitstatus_to_exitcode(ended[1])) != -signal.SIGKILL:
             assert code == 0
             return pickle.loads(result.read_bytes()), kills
@@ -45,11 +45,10 @@ def newest(folder):
     return max((path.stat().st_mtime_ns for path in folder.glob("*member*.checkpoint")), default=0)
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    outcomes = {}
-    for name, (ensemble, X, y) in pickle.loads((folder / "cases.pkl").read_bytes()).items():
-        undisturbed = clone(ensemble).fit(X, y)
-        resumed, kills = fit_until_done(ensemble, X, y, folder / name, random.Random(name))
-        outcomes[name] = undisturbed, resumed, kills
-    (folder / "outcomes.pkl").write_bytes(pickle.dumps(outcomes))
+def undisturbed_and_resumed(cases, folder):
+    """For each case the ensemble fitted in one go, the one that was killed, and the kill count."""
+    torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    return [
+        (clone(ensemble).fit(X, y), *fit_until_done(ensemble, X, y, folder / name))
+        for name, (ensemble, X, y) in cases.items()
+    ]

@@ -15,14 +15,18 @@ from torch import nn
 
 from skens import BaggingClassifier, StackingClassifier, VotingClassifier
 from tests.helpers import Net64, Placed, classifier, places_of
+from tests.processes import START_METHOD, call
 
+dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 
 
 @pytest.fixture(scope="module")
 def client():
     """Two worker processes of two threads each."""
+    call(os.getpid)  # starts the fork server, before Dask replaces its list of imports
     with (
+        dask.config.set({"distributed.worker.multiprocessing-method": START_METHOD}),
         distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=2,

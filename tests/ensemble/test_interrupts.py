@@ -7,8 +7,6 @@ import os
 import pickle
 import re
 import signal
-import subprocess
-import sys
 import time
 import warnings
 
@@ -25,7 +23,7 @@ from tqdm import tqdm
 
 import skens
 from skens import NetClassifier, VotingClassifier
-from tests import helpers
+from tests import helpers, processes
 from tests.helpers import CLASSIFIERS, ENSEMBLES, Net, weights_of
 
 
@@ -210,6 +208,7 @@ def test_workers_hand_in_what_they_have(blobs, ctrl_c, tmp_path, capsys):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+# Here joblib starts its workers in its default way, as children of the script.
 IN_A_TERMINAL = """
 import os, pathlib, signal, sys, time, numpy as np, skens
 from skorch.callbacks import Callback
@@ -219,10 +218,12 @@ class CtrlC(Callback):
         done.touch()
 
     def on_epoch_end(self, net, **kwargs):
+        time.sleep(0.05)
         if net.max_epochs > 1 and done.exists() and not hasattr(self, "sent_"):
             self.sent_ = time.sleep(2)  # for the other worker to hand in its share
             os.killpg(0, signal.SIGINT)
 
+os.setsid()
 done = pathlib.Path(sys.argv[1])
 signal.signal(signal.SIGINT, signal.default_int_handler)
 nets = [(f"n{n}", skens.NetClassifier(max_epochs=n, callbacks=[CtrlC()])) for n in (10**5, 1)]
@@ -236,11 +237,7 @@ except KeyboardInterrupt:
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_ctrl_c_to_the_whole_process_group_with_a_worker_idle(tmp_path):
-    command = [sys.executable, "-c", IN_A_TERMINAL, tmp_path / "done"]
-    run = subprocess.run(
-        command, capture_output=True, text=True, start_new_session=True, timeout=300
-    )
-    assert run.stdout == "n100000 n1\n", run.stderr
+    assert processes.run_script(IN_A_TERMINAL, tmp_path / "done") == "n100000 n1\n"
 
 
 @pytest.fixture

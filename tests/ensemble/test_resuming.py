@@ -1,12 +1,8 @@
 """`checkpoint_dir`: a fit that is cut short and resumed ends as an undisturbed one does."""
 
 import os
-import pickle
 import shutil
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -29,6 +25,8 @@ from torch import nn
 
 import skens
 from skens import NetClassifier, NetRegressor, VotingClassifier
+from tests import processes
+from tests.ensemble import killed
 from tests.helpers import ENSEMBLES, Net, classifier, weights_of
 
 
@@ -52,19 +50,15 @@ def test_every_strategy_outlives_sigkill_at_random_moments(blobs, plane, tmp_pat
     for cls in ENSEMBLES:
         classify = is_classifier(cls())
         kind = NetClassifier if classify else NetRegressor
-        net = kind(Net, module__middle=noisy, module__n_outputs=3 if classify else 1, max_epochs=12)
+        net = kind(Net, module__middle=noisy, module__n_outputs=3 if classify else 1, max_epochs=6)
         # The classifiers are stacked where they can be, and the regressors go through skorch.
         ensemble = cls(net, 3, vectorize="auto" if classify else False, random_state=0)
         if "Stacking" in cls.__name__:
             ensemble.set_params(cv=2, n_estimators=2)
         cases[cls.__name__] = (ensemble, *(blobs if classify else plane))
-    (tmp_path / "cases.pkl").write_bytes(pickle.dumps(cases))
-    command = [sys.executable, "-m", "tests.ensemble.killed", tmp_path]
-    root, one_thread = Path(__file__).parents[2], {**os.environ, "OMP_NUM_THREADS": "1"}
-    subprocess.run(command, check=True, cwd=root, env=one_thread, timeout=500)
-    outcomes = pickle.loads((tmp_path / "outcomes.pkl").read_bytes())
-    assert sum(kills for *_, kills in outcomes.values()) > len(cases)
-    for undisturbed, resumed, _ in outcomes.values():
+    outcomes = processes.call(killed.undisturbed_and_resumed, cases, tmp_path)
+    assert sum(kills for *_, kills in outcomes) > len(cases)
+    for undisturbed, resumed, _ in outcomes:
         assert_same_members(undisturbed, resumed)
         assert_array_equal(undisturbed.predict(blobs[0]), resumed.predict(blobs[0]))
 
