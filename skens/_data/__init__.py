@@ -1,1 +1,1 @@
-"""The arguments of `fit`, checked once: inputs, targets, weights and groups."""
+"""Validation of the arguments of `fit`: inputs, targets, sample weights and groups."""

@@ -1,23 +1,25 @@
-"""Say what is wrong with the values in X or y, and where."""
+"""Errors and warnings that locate a problem in X or y."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from skens._utils._checks import ID_NAME, first_line, preview
+from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
 
-_LEAST_ROWS = 20  # for distinct whole numbers to be a sign of anything
-_MOST_LABELS = 100  # beyond which they may be a vocabulary, with words in both cases
+_MIN_ROWS = 20  # with fewer rows, unique integers don't suggest an id column
+_MAX_LABELS = 100  # more labels may be a vocabulary, with words in both cases
 _ENCODE = "wrap the module in a NetClassifier or NetRegressor with encode=True"
 
 
-def explained(error: Exception, X: Any) -> Exception:
-    """A better error for an array that scikit-learn has refused, or else the same."""
-    if hasattr(X, "dtypes") and hasattr(X, "iloc") and X.ndim == 2:
+def explain_invalid_input(error: Exception, X: pd.DataFrame | np.ndarray) -> Exception:
+    """Return a more helpful error for an X that `check_array` rejected, or else `error`."""
+    if _is_pandas_like(X):
         if names := [name for name, column in X.items() if not _is_numeric(column)]:
             return ValueError(
                 f"The columns {preview(names)} of X are not numbers ({first_line(error)}). Drop "
@@ -32,16 +34,22 @@ def explained(error: Exception, X: Any) -> Exception:
     if (row := next(rows, None)) is None:
         return error
     flat = np.ravel(values[row])
-    at = int(np.argmin(np.isfinite(flat)))
-    column = f", column {list(getattr(X, 'columns', range(at + 1)))[at]!r}" * (values.ndim == 2)
+    position = int(np.argmin(np.isfinite(flat)))
+    column = f", column {list(getattr(X, 'columns', range(position + 1)))[position]!r}" * (
+        values.ndim == 2
+    )
     return ValueError(
-        f"Input X contains {'NaN' if np.isnan(flat[at]) else 'infinity'}, first in row "
+        f"Input X contains {'NaN' if np.isnan(flat[position]) else 'infinity'}, first in row "
         f"{row}{column}, and a net needs finite numbers. Drop such rows, or fill them in, as with "
         "scikit-learn's SimpleImputer" + f"; or {_ENCODE}" * (values.ndim == 2) + "."
     )
 
 
-def _is_numeric(column: Any) -> bool:
+def _is_pandas_like(X: object) -> TypeGuard[pd.DataFrame]:
+    return hasattr(X, "columns") and hasattr(X, "iloc")
+
+
+def _is_numeric(column: pd.Series) -> bool:
     try:
         column.dropna().astype(float)
     except (TypeError, ValueError):
@@ -49,24 +57,24 @@ def _is_numeric(column: Any) -> bool:
     return getattr(column.dtype, "kind", "O") not in "mM"
 
 
-def warn_of_twin_labels(labels: np.ndarray) -> None:
-    """Warn of words in y that are one class but for case or spaces. Single letters may be two."""
+def warn_of_similar_labels(labels: np.ndarray) -> None:
+    """Warn of labels that differ only in case or whitespace. Single letters keep their case."""
     seen: dict[str, str] = {}
-    for label in labels.tolist() if len(labels) <= _MOST_LABELS else ():
+    for label in labels.tolist() if len(labels) <= _MAX_LABELS else ():
         if not isinstance(label, str):
             return
         word = label.strip()
-        if (twin := seen.setdefault(word.lower() if len(word) > 1 else word, label)) != label:
+        if (first := seen.setdefault(word.lower() if len(word) > 1 else word, label)) != label:
             warn(
-                f"y holds both {twin!r} and {label!r}, which count as two classes. If they are "
+                f"y holds both {first!r} and {label!r}, which count as two classes. If they are "
                 "one, strip the spaces and use one case."
             )
             return
 
 
-def warn_of_stray_columns(X: Any, y: Any) -> None:
-    """Warn of a DataFrame's columns that number its rows, or that are the target."""
-    if not (hasattr(X, "columns") and hasattr(X, "iloc")) or len(X) < _LEAST_ROWS:
+def warn_of_id_or_target_columns(X: InputLike, y: Any) -> None:
+    """Warn of DataFrame columns that look like a row id or equal the target."""
+    if not _is_pandas_like(X) or len(X) < _MIN_ROWS:
         return
     for name in X.columns:
         is_id = isinstance(name, str) and ID_NAME.fullmatch(name)

@@ -1,4 +1,4 @@
-"""The training data, checked once: inputs, targets in the form that nets need, weights, groups."""
+"""Validated training data: inputs, encoded targets, sample weights and groups."""
 
 from __future__ import annotations
 
@@ -14,24 +14,25 @@ from sklearn.utils.validation import check_array, column_or_1d
 from skorch.dataset import Dataset as SkorchDataset
 from torch.utils.data import Dataset, Subset
 
-from skens._data._columns import warn_of_stray_columns, warn_of_twin_labels
+from skens._data._columns import warn_of_id_or_target_columns, warn_of_similar_labels
 from skens._data._inputs import Inputs, unwrap
 from skens._table._encoder import TableEncoder
 from skens._utils._checks import first_line, preview
 from skens._utils._seeds import seeded
+from skens._utils._typing import ArrayLike, InputLike
 
 Task = Literal["multiclass", "multilabel", "regression"]
-_FEW_INPUTS = 5  # so few rows may be a list of inputs, which skorch takes and we don't
+_FEW_INPUTS = 5  # an X this short may be skorch's list of several inputs, which we reject
 
 
 @dataclass(frozen=True)
 class Data:
-    """What `fit` was given."""
+    """The validated arguments of `fit`."""
 
     inputs: Inputs
     task: Task
     labels: np.ndarray  # y as given
-    y: np.ndarray  # class numbers of shape (n,), or else floats of shape (n, outputs)
+    y: np.ndarray  # class indices (n_samples,), or floats (n_samples, n_outputs)
     classes: np.ndarray | None = None
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
@@ -45,18 +46,18 @@ class Data:
         return self.y.shape[1] if self.classes is None else len(self.classes)
 
     def table_encoder(self) -> TableEncoder:
-        """The encoder of a table's columns, fitted once, on the rows that have a weight."""
+        """Return the column encoder, which is fitted once, on the rows of non-zero weight."""
         if self.inputs.encoder is None:
             weights = self.weights
             rows = None if weights is None or weights.all() else np.flatnonzero(weights)
             self.inputs.encoder = TableEncoder().fit(self.inputs.subset(rows))
         return self.inputs.encoder
 
-    def with_classes(self, classes: Any) -> Data:
-        """The same data, with class numbers that count among `classes`, if any are given."""
+    def with_classes(self, classes: ArrayLike | None) -> Data:
+        """Return the same data with `y` encoded as indices into `classes`, if that is given."""
         if classes is None or self.classes is None:
             return self
-        classes = np.unique(classes)
+        classes = np.unique(np.asarray(classes))
         if len(unknown := self.classes[~np.isin(self.classes, classes)]):
             raise ValueError(
                 f"y holds the labels {preview(unknown)}, which are not among the classes "
@@ -64,8 +65,8 @@ class Data:
             )
         return replace(self, classes=classes, y=np.searchsorted(classes, self.classes)[self.y])
 
-    def weighted_by_class(self, class_weight: Any) -> Data:
-        """The same data, with each row's weight multiplied by its class's."""
+    def weighted_by_class(self, class_weight: str | dict | list[dict] | None) -> Data:
+        """Return the same data with the sample weights multiplied by the class weights."""
         if class_weight is None:
             return self
         balanced = isinstance(class_weight, str) and class_weight == "balanced"
@@ -74,11 +75,11 @@ class Data:
         elif self.task == "multiclass" and (balanced or isinstance(class_weight, dict)):
             seen, codes = np.unique(self.labels, return_inverse=True)
             if isinstance(class_weight, dict):
-                known = set(np.asarray(self.classes).tolist())
+                known = dict.fromkeys(np.asarray(self.classes).tolist())
                 if unknown := [label for label in class_weight if label not in known]:
                     raise ValueError(
                         f"class_weight has the keys {preview(unknown)}, but the labels are "
-                        f"{preview(self.classes)}. Use those."
+                        f"{preview(known)}. Use those."
                     )
                 factors = np.array([class_weight.get(label, 1.0) for label in seen.tolist()])[codes]
             else:
@@ -90,24 +91,28 @@ class Data:
                 f"class_weight={class_weight!r} is not valid. Set it to 'balanced' or a dict from "
                 "label to weight; for multi-label y, to 'balanced' or a list of such dicts."
             )
-        weights: Any = _checked_weights("class_weight", factors, len(self))
-        weights = weights if self.weights is None else weights * self.weights
-        return replace(self, weights=_checked_weights("class_weight", weights, len(self)))
+        weights = _checked_weights("class_weight", factors, len(self))
+        if self.weights is not None:
+            weights = _checked_weights("class_weight", self.weights * weights, len(self))
+        return replace(self, weights=weights)
 
 
 def read_data(
-    X: Any,
+    X: InputLike,
     y: Any,
-    sample_weight: Any = None,
-    groups: Any = None,
+    sample_weight: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     *,
     classify: bool,
-    classes: Any = None,
+    classes: ArrayLike | None = None,
     whom: str,
 ) -> Data:
-    """Check the arguments of `fit`. `classes` lists all labels, where y may lack some."""
+    """Validate the arguments of `fit`.
+
+    `classes` lists all labels, in case `y` lacks some. `whom` is the estimator's name in errors.
+    """
     inputs = Inputs(X, whom)
-    warn_of_stray_columns(X, y)
+    warn_of_id_or_target_columns(X, y)
     y = unwrap(X)[1] if y is None else y
     if y is None and inputs.is_dataset and has_targets(inputs.source):
         y = _collect_targets(inputs.source)
@@ -116,7 +121,8 @@ def read_data(
             f"{whom} requires y to be passed, but the target y is None. Give y, or a Dataset of "
             "(x, y) pairs."
         )
-    if getattr(getattr(y, "dtype", None), "kind", None) in ("m", "M") or _is_masked(y):
+    masked = isinstance(y, np.ma.MaskedArray) and np.ma.is_masked(y)
+    if masked or getattr(getattr(y, "dtype", None), "kind", None) in ("m", "M"):
         raise ValueError(
             "y holds times, or masked values. Give plain numbers or labels, such as seconds, and "
             "drop the rows that have none."
@@ -136,18 +142,12 @@ def read_data(
             "target per row." + " Give several inputs as a dict." * (len(inputs) < _FEW_INPUTS)
         )
     data = _classification(inputs, y, classes) if classify else _regression(inputs, y)
-    return replace(
-        data,
-        weights=_checked_weights("sample_weight", sample_weight, len(y)),
-        groups=_checked_groups(groups, len(y)),
-    )
+    if sample_weight is not None:
+        data = replace(data, weights=_checked_weights("sample_weight", sample_weight, len(y)))
+    return data if groups is None else replace(data, groups=_checked_groups(groups, len(y)))
 
 
-def _is_masked(y: Any) -> bool:
-    return isinstance(y, np.ma.MaskedArray) and np.ma.is_masked(y)
-
-
-def _classification(inputs: Inputs, y: np.ndarray, classes: Any) -> Data:
+def _classification(inputs: Inputs, y: np.ndarray, classes: ArrayLike | None) -> Data:
     try:
         check_classification_targets(y)
     except (TypeError, ValueError) as error:
@@ -165,7 +165,7 @@ def _classification(inputs: Inputs, y: np.ndarray, classes: Any) -> Data:
         return Data(inputs, "multilabel", y, y.astype(np.float32), np.arange(y.shape[1]))
     y = column_or_1d(y, warn=True)
     seen, codes = np.unique(y, return_inverse=True)
-    warn_of_twin_labels(seen)
+    warn_of_similar_labels(seen)
     data = Data(inputs, "multiclass", y, codes.astype(np.int64), seen).with_classes(classes)
     if data.n_outputs < 2:
         raise ValueError(
@@ -182,18 +182,16 @@ def _regression(inputs: Inputs, y: np.ndarray) -> Data:
     return Data(inputs, "regression", y, np.array(y.reshape(len(y), -1)))
 
 
-def _checked_groups(groups: Any, n_rows: int) -> np.ndarray | None:
-    if groups is None:
-        return None
+def _checked_groups(groups: ArrayLike, n_rows: int) -> np.ndarray:
     if (groups := np.asarray(groups)).shape != (n_rows,):
         raise ValueError(
             f"groups has shape {groups.shape}, but X has {n_rows} rows. Give one group per row."
         )
     try:
-        whole = all(group == group for group in np.unique(groups))
+        valid = all(group == group for group in np.unique(groups))
     except TypeError:
-        whole = False
-    if not whole:
+        valid = False
+    if not valid:
         raise ValueError(
             f"groups={preview(groups)} has missing values, or values of several types. Give each "
             "row a group, all of one type."
@@ -201,9 +199,7 @@ def _checked_groups(groups: Any, n_rows: int) -> np.ndarray | None:
     return groups
 
 
-def _checked_weights(name: str, weights: Any, n_rows: int) -> np.ndarray | None:
-    if weights is None:
-        return None
+def _checked_weights(name: str, weights: ArrayLike, n_rows: int) -> np.ndarray:
     weights = np.full(n_rows, weights) if np.isscalar(weights) else np.asarray(weights)
     if weights.shape != (n_rows,):
         raise ValueError(
@@ -222,7 +218,7 @@ def _checked_weights(name: str, weights: Any, n_rows: int) -> np.ndarray | None:
 
 
 def has_targets(dataset: Dataset) -> bool:
-    """Whether a dataset's items are (x, y) pairs."""
+    """Return whether a dataset's items are (x, y) pairs."""
     base = dataset
     while isinstance(base, Subset):
         base = base.dataset
@@ -238,7 +234,7 @@ def has_targets(dataset: Dataset) -> bool:
 
 
 def _collect_targets(dataset: Any) -> np.ndarray:
-    """Read the dataset once, and keep its targets alone."""
+    """Read the whole dataset once, and return its targets."""
     with seeded(0):
         targets = (dataset[row][1] for row in range(len(dataset)))
         return np.array([t.tolist() if hasattr(t, "tolist") else t for t in targets])

@@ -1,33 +1,39 @@
-"""X in any of its forms, behind one way to count and take rows."""
+"""One interface for counting, validating and indexing X in all of its forms."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from scipy import sparse
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array
+from skorch import NeuralNet
 from skorch.dataset import Dataset as SkorchDataset
 from skorch.helper import SliceDataset
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
-from skens._data._columns import explained
+from skens._data._columns import explain_invalid_input
 from skens._table._encoder import TableEncoder
 from skens._table._frames import check_eager, column_names, from_records, is_frame, take_rows
 from skens._utils._checks import first_line, preview
 from skens._utils._features import check_features
 from skens._utils._memory import free_bytes
 from skens._utils._tensors import Cast, send
+from skens._utils._typing import InputLike, MatrixLike, TensorTree
+from skens.transport._arrays import to_numpy
 
-_MOST_RESIDENT_BYTES = 2**30  # outside a GPU; a larger array is cast and moved a batch at a time
+T = TypeVar("T")
+
+_MAX_RESIDENT_BYTES = 2**30  # on the CPU; a larger array is converted one batch at a time
 
 
 def unwrap(X: Any) -> tuple[Any, Any]:
-    """The arrays behind a dataset that only indexes them, as (X, y); else (X, None)."""
+    """Return (X, y) of a dataset that merely wraps arrays, and (X, None) for anything else."""
     if isinstance(X, SliceDataset) and X.idx == 0:
         return unwrap(Subset(X.dataset, X.indices_))
     if type(X) is TensorDataset and len(X.tensors) <= 2:
@@ -40,7 +46,7 @@ def unwrap(X: Any) -> tuple[Any, Any]:
 class Inputs:
     """An array of any rank, a DataFrame, a sparse matrix, a dict of those, or a torch Dataset."""
 
-    def __init__(self, X: Any, whom: str) -> None:
+    def __init__(self, X: InputLike, whom: str) -> None:
         self.whom = whom
         self.source = _indexable(unwrap(X)[0])
         self.is_dataset = isinstance(self.source, Dataset)
@@ -55,13 +61,13 @@ class Inputs:
         if not self._length:
             raise ValueError(f"X has 0 sample(s), while {whom} needs at least 1. Give it rows.")
         self._on_disk = [isinstance(part, np.memmap) for part in parts]
-        self._remembered: dict[Any, Any] = {}
-        self.encoder: TableEncoder | None = None  # for the nets that this X is to train
+        self._remembered: dict[Hashable, Any] = {}
+        self.encoder: TableEncoder | None = None  # shared by the nets that train on this X
         self.is_encoded = False
 
     @classmethod
-    def for_fitted(cls, X: Any, estimator: Any) -> Inputs:
-        """X, checked against what an estimator was fitted on. A table's rows may come as dicts."""
+    def for_fitted(cls, X: InputLike, estimator: BaseEstimator) -> Inputs:
+        """Wrap X for prediction, and check it against the features seen in `fit`."""
         if hasattr(estimator, "encoder_"):
             X = from_records(X, getattr(estimator, "feature_names_in_", None))
         inputs = cls(X, type(estimator).__name__)
@@ -80,14 +86,14 @@ class Inputs:
         """Whether X is a dense array of numbers."""
         return isinstance(self.source, np.ndarray) and self.source.dtype.kind in "biuf"
 
-    def for_net(self, net: Any) -> Inputs:
-        """X as a net's module takes it: a table goes through the net's encoder, if it has one."""
+    def for_net(self, net: NeuralNet) -> Inputs:
+        """Return X for a net's module: a table passes through the net's encoder, if it has one."""
         encoder = getattr(net, "encoder_", None)
         if encoder is None or self.is_encoded or not self.is_table:
             return self
 
         def encode() -> Inputs:
-            # Training casts it to that type anyway, and then needs no second copy.
+            # Training casts to float32 anyway, so this saves a copy.
             compact = self.encoder is not None and torch.get_default_dtype() is torch.float32
             matrix = encoder._encode(self.source, compact=compact)
             return Inputs(matrix, self.whom).take_as_encoded()
@@ -95,7 +101,7 @@ class Inputs:
         return self.remembered(encoder._digest, encode)
 
     def take_as_encoded(self) -> Inputs:
-        """Note that X is a matrix that an encoder has made, and so may hold NaN."""
+        """Mark X as the output of a `TableEncoder`, which may contain NaN."""
         self.values, self.is_encoded = self.source, True
         return self
 
@@ -105,8 +111,8 @@ class Inputs:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_remembered": {}}
 
-    def remembered(self, key: Any, make: Callable[[], Any]) -> Any:
-        """What `make` returns, made once for all members."""
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Cache the result of `make` under `key`, so that all members share it."""
         if key not in self._remembered:
             self._remembered[key] = make()
         return self._remembered[key]
@@ -121,11 +127,11 @@ class Inputs:
         by_key = dict(zip(sorted(self.source, key=str), parts, strict=True))
         return {key: by_key[key] for key in self.source}
 
-    def check_features(self, estimator: Any, *, reset: bool, rigid: bool = False) -> None:
-        """Record the form of X on `estimator`, or check X against it.
+    def check_features(self, estimator: BaseEstimator, *, reset: bool, rigid: bool = False) -> None:
+        """Record the features and shapes of X on `estimator`, or check X against them.
 
-        A `rigid` one flattens its rows, so it needs the same parts in the same shapes. Others may
-        take sequences of any length, or do without a part.
+        A `rigid` estimator flattens each sample, so it needs the same inputs in the same shapes as
+        in `fit`. Others may take sequences of any length, or do without an input.
         """
         shape: Any = () if self.is_dataset else getattr(self.source, "shape", ())
         if len(shape) == 1 and not reset and hasattr(estimator, "n_features_in_"):
@@ -153,15 +159,15 @@ class Inputs:
                 )
 
     def check_range(self, dtype: torch.dtype) -> None:
-        """Refuse values that would be infinite in a module's type."""
+        """Raise if a value of X would overflow `dtype`."""
         if self.is_dataset or self.for_dataset() is not self.values:
             return
-        most = torch.finfo(dtype).max
+        limit = torch.finfo(dtype).max
         for index, part in enumerate(self._parts(self.values)):
-            if part.dtype.kind != "f" or float(np.finfo(part.dtype).max) <= most:
+            if part.dtype.kind != "f" or float(np.finfo(part.dtype).max) <= limit:
                 continue
-            largest = self.remembered(("largest", index), functools.partial(_largest, part))
-            if largest > most:
+            largest = self.remembered(("largest", index), functools.partial(_max_abs, part))
+            if largest > limit:
                 raise ValueError(
                     f"X holds a value of size {largest:.3g}, which is infinite in the module's "
                     f"{dtype}. Scale X, as with scikit-learn's StandardScaler."
@@ -169,39 +175,35 @@ class Inputs:
 
     @functools.cached_property
     def values(self) -> Any:
-        """X as finite numbers. Members that are not nets get `source`, and check it themselves."""
+        """X validated as finite numbers, for nets. Other members get `source` and validate it."""
         if self.is_dataset:
             return self.source
         return self._like_source([self._numbers(part) for part in self._parts(self.source)])
 
-    def _numbers(self, part: Any) -> Any:
+    def _numbers(self, part: MatrixLike) -> np.ndarray | sparse.csr_matrix:
         options = {"accept_sparse": "csr", "ensure_2d": False, "allow_nd": True, "input_name": "X"}
         try:
             values = check_array(part, estimator=self.whom, **options)
         except (TypeError, ValueError) as error:
-            raise explained(error, part) from None
+            raise explain_invalid_input(error, part) from None
         if values.dtype.kind not in "biuf":
             raise ValueError(f"X has the dtype {values.dtype}. Give a net numbers.")
         return sparse.csr_matrix(values) if sparse.issparse(values) else values
 
     def for_dataset(self) -> Any:
-        """X for a net's `dataset`, which may turn text, such as file names, into numbers."""
-        if (
-            isinstance(self.source, list)
-            or getattr(self.source, "dtype", np.dtype("f")).kind == "U"
-        ):
-            return self.source
-        return self.values
+        """Return X for a net's `dataset`, which may turn strings, such as paths, into numbers."""
+        is_text = getattr(self.source, "dtype", np.dtype("f")).kind == "U"
+        return self.source if is_text or isinstance(self.source, list) else self.values
 
     @property
     def row_size(self) -> int:
-        """The number of values in a row of an X that is no Dataset."""
+        """The number of values in one sample. Not defined for a Dataset."""
         return sum(math.prod(part.shape[1:]) for part in self._parts(self.values))
 
-    def take(self, rows: np.ndarray, cast: Cast, *, keep: bool = True) -> Any:
-        """The given rows as tensors, whose leading axes are those of `rows`.
+    def take(self, rows: np.ndarray, cast: Cast, *, keep: bool = True) -> TensorTree:
+        """Return the given rows as tensors, whose leading axes have the shape of `rows`.
 
-        With `keep`, an array in memory is cast and moved once for all later calls.
+        With `keep`, an in-memory array is cast and moved to the device once, and reused later.
         """
         flat = rows.ravel()
         taken = []
@@ -214,25 +216,25 @@ class Inputs:
             taken.append(tensor.view(*rows.shape, *tensor.shape[1:]))
         return self._like_source(taken)
 
-    def _resident_part(self, index: int, part: Any, cast: Cast) -> torch.Tensor | None:
+    def _resident_part(self, index: int, part: np.ndarray, cast: Cast) -> torch.Tensor | None:
         def if_it_fits() -> torch.Tensor | None:
             on_gpu = torch.device(cast.device).type == "cuda"
-            room = free_bytes(cast.device) // 2 if on_gpu else _MOST_RESIDENT_BYTES
+            budget = free_bytes(cast.device) // 2 if on_gpu else _MAX_RESIDENT_BYTES
             is_index = cast.kinds is not None and cast.kinds[index] == "int64"
             size = part.size * (torch.int64 if is_index else cast.float_type).itemsize
-            return cast.one(index, to_tensor(part)) if size <= room else None
+            return cast.one(index, to_tensor(part)) if size <= budget else None
 
         streamed = self._on_disk[index] or sparse.issparse(part)
         return None if streamed else self.remembered((index, cast), if_it_fits)
 
     def subset(self, rows: np.ndarray | None) -> Any:
-        """The given rows of `source`, in its own form."""
+        """Return the given rows of `source`, in the same container type."""
         if rows is None:
             return self.source
         return self._like_source([rows_of(part, rows) for part in self._parts(self.source)])
 
 
-def _largest(values: Any) -> float:
+def _max_abs(values: np.ndarray | sparse.csr_matrix) -> float:
     values = values.data if sparse.issparse(values) else values
     return float(
         max(np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0))
@@ -240,7 +242,7 @@ def _largest(values: Any) -> float:
 
 
 def one_axis_error() -> ValueError:
-    """The error for a 1-D X where a matrix is needed, in scikit-learn's words."""
+    """Return the error for a 1-D X where a matrix is needed, in scikit-learn's words."""
     return ValueError(
         "X has one axis, but needs two. Reshape your data with X.reshape(-1, 1) for a single "
         "feature, or X.reshape(1, -1) for a single sample."
@@ -260,7 +262,7 @@ def _indexable(X: Any) -> Any:
     if sparse.issparse(X):
         return X.tocsr()
     if isinstance(X, torch.Tensor):
-        return (X.float() if X.dtype == torch.bfloat16 else X).detach().cpu().numpy()
+        return to_numpy(X)
     check_eager(X)
     if is_frame(X) or (isinstance(X, list) and X and isinstance(X[0], str | dict)):
         return X
@@ -282,7 +284,7 @@ def _indexable(X: Any) -> Any:
 
 
 def rows_of(part: Any, rows: np.ndarray) -> Any:
-    """Some rows of an array, a DataFrame, a list or a Dataset, in its own form."""
+    """Return the given rows of an array, DataFrame, list or Dataset, in the same container type."""
     if isinstance(part, Dataset):
         return Subset(part, rows.tolist())
     if isinstance(part, list):
@@ -291,7 +293,7 @@ def rows_of(part: Any, rows: np.ndarray) -> Any:
 
 
 def to_tensor(values: np.ndarray) -> torch.Tensor:
-    """Any array of numbers as a tensor, which shares its memory where it can."""
+    """Convert a numeric array to a tensor, without a copy where possible."""
     if values.dtype.kind == "u" and values.itemsize > 1:  # torch barely supports these
         values = values.astype(np.int64)
     native = values.dtype.newbyteorder("=")

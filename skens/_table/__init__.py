@@ -1,1 +1,1 @@
-"""Tables as people have them, turned into a matrix of numbers. It knows nothing of torch."""
+"""Encode raw tables as numeric matrices. This package doesn't use torch."""

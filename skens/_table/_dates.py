@@ -1,4 +1,4 @@
-"""Dates that are written as text, and the parts of a date that a net learns from."""
+"""Parse dates from text, and extract their calendar features."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 
 import numpy as np
+import pandas as pd
 
 TIME_TYPE = "datetime64[ms]"
-_MS_A_DAY = 86_400_000
-_MOST_FAILURES = 32  # texts that no format fits, after which the rest are not tried
+_MS_PER_DAY = 86_400_000
+_MAX_FAILURES = 32  # give up after this many texts that match no format
 
 _ISO = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d.*)?)?")
 _MAY_BE_DATE = re.compile(r"(?=.*\d)(?=.*[-/.: ])[\w\-/.:,+ ]{4,40}")
@@ -36,41 +37,41 @@ ORDERS = tuple(_BY_ORDER)
 
 
 def parse_dates(texts: np.ndarray, order: str | None) -> np.ndarray:
-    """The texts as times in UTC, with NaT for those that are none.
+    """Parse texts as UTC times, with NaT where a text is not a date.
 
-    `order` says how to read a date such as 01/02/2024. With None, it is not read.
+    `order` says how to read an ambiguous date such as 01/02/2024. With None it gives NaT.
     """
-    import pandas as pd
-
     times = np.full(len(texts), np.datetime64("NaT", "ms"))
-    waiting, failures = np.arange(len(texts)), 0
-    while len(waiting) and failures < _MOST_FAILURES:
-        if (spelling := _format_of(texts[waiting[0]], order)) is not None:
-            tried = waiting
-            if spelling == "ISO8601":  # which would also take a bare year
-                tried = waiting[[bool(_ISO.fullmatch(text)) for text in texts[waiting]]]
-            found = pd.to_datetime(texts[tried], format=spelling, errors="coerce", utc=True)
+    unparsed, failures = np.arange(len(texts)), 0
+    while len(unparsed) and failures < _MAX_FAILURES:
+        if (date_format := _format_of(texts[unparsed[0]], order)) is not None:
+            tried = unparsed
+            if date_format == "ISO8601":  # pandas would also accept a bare year
+                tried = unparsed[[bool(_ISO.fullmatch(text)) for text in texts[unparsed]]]
+            found = pd.to_datetime(texts[tried], format=date_format, errors="coerce", utc=True)
             times[tried] = found.tz_localize(None).to_numpy(TIME_TYPE)
-        failures += np.isnat(times[waiting[0]])
-        waiting = waiting[1:][np.isnat(times[waiting[1:]])]
+        failures += np.isnat(times[unparsed[0]])
+        unparsed = unparsed[1:][np.isnat(times[unparsed[1:]])]
     return times
 
 
 def _format_of(text: str, order: str | None) -> str | None:
     if _ISO.fullmatch(text):
         return "ISO8601"
-    for spelling in _formats(order, timed=":" in text) if _MAY_BE_DATE.fullmatch(text) else ():
+    for date_format in (
+        _formats(order, has_time=":" in text) if _MAY_BE_DATE.fullmatch(text) else ()
+    ):
         try:
-            datetime.strptime(text, spelling)
+            datetime.strptime(text, date_format)
         except ValueError:
             continue
-        return spelling
+        return date_format
     return None
 
 
-def _formats(order: str | None, *, timed: bool) -> Iterator[str]:
+def _formats(order: str | None, *, has_time: bool) -> Iterator[str]:
     dates = (*_BY_ORDER[order], *_UNAMBIGUOUS)
-    if timed:
+    if has_time:
         yield from _TIMES
         yield from map(" ".join, itertools.product(dates, _TIMES))
     else:
@@ -82,9 +83,9 @@ def _days_since(unit: str) -> Callable[[np.ndarray], np.ndarray]:
 
 
 PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "days": lambda times: times.astype(np.int64) / _MS_A_DAY,
+    "days": lambda times: times.astype(np.int64) / _MS_PER_DAY,
     "day_of_year": _days_since("Y"),
     "day": _days_since("M"),
     "weekday": lambda times: (times.astype("M8[D]").astype(np.int64) + 3) % 7,  # Monday is 0
-    "hour": lambda times: times.astype(np.int64) % _MS_A_DAY / 3_600_000,
+    "hour": lambda times: times.astype(np.int64) % _MS_PER_DAY / 3_600_000,
 }

@@ -1,12 +1,15 @@
-"""The encoder that our nets put before their module."""
+"""`TableEncoder`, which a net applies to a table before its module."""
 
 from __future__ import annotations
 
 import hashlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from skens._table._cells import Cells, level_of
@@ -16,29 +19,27 @@ from skens._table._inference import Spec, check_separated, infer, numbers_spec, 
 from skens._table._words import project_words
 from skens._utils._checks import fresh_fit
 from skens._utils._features import check_features, check_input_features
-
-if TYPE_CHECKING:
-    import pandas as pd
+from skens._utils._typing import Labels, MatrixLike
 
 _CHUNK_VALUES = 2**22
 _LEAST_COMPACT_VALUES = 2**24
 
 
 class TableEncoder(TransformerMixin, BaseEstimator):
-    """Turn a raw table into the matrix of numbers that a net's module takes.
+    """Encode a raw table as the numeric matrix that a net's module takes.
 
-    A net fits one by itself, and keeps it in `encoder_`; use that to feed an exported model. It
+    A net fits its own and keeps it in `encoder_`; use that to feed an exported model. The encoder
     never sees `y`. Numbers pass through unchanged, with NaN where they are missing. A category
-    becomes the number of its level, or -1 if that is unseen or occurred once. A date becomes its
-    days since the middle of the data and its calendar parts, and free text up to 16 components.
+    becomes an integer code, or -1 if it is unseen or occurred once. A date becomes the days since
+    the median date and its calendar parts. Free text becomes up to 16 components.
 
     Attributes
     ----------
     kinds_ : ndarray of shape (n_features_in_,)
-        What each column was taken for: "number", "category", "date" or "text".
+        The inferred kind of each column: "number", "category", "date" or "text".
     categories_ : dict
-        For each column of the output that holds a category, by name: its levels, in the order of
-        their numbers. The empty text stands for a missing value.
+        The categories of each categorical output column, by name, in the order of their codes. The
+        empty string stands for a missing value.
     n_features_in_ : int
         The number of columns seen in `fit`.
     feature_names_in_ : ndarray of shape (n_features_in_,)
@@ -58,11 +59,11 @@ class TableEncoder(TransformerMixin, BaseEstimator):
     """
 
     @fresh_fit
-    def fit(self, X: Any, y: Any = None) -> TableEncoder:
+    def fit(self, X: MatrixLike, y: object = None) -> TableEncoder:
         """Learn the kind of each column of a data frame or 2-D array. `y` is not used."""
         X = self._table(X, reset=True)
         self._labels = [x if isinstance(x, str | int) else str(x) for x in _labels(X)]
-        if _is_numeric_array(X):  # which may be a memory map, and is not read
+        if _is_numeric_array(X):  # not read, since it may be a large memory map
             self._specs = [numbers_spec() for _ in self._labels]
         else:
             if X.shape[1] == 1:
@@ -72,43 +73,45 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         self._digest = _digest(self._specs)  # equal for encoders that give the same matrix
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
-        """The matrix, of shape (n_samples, n_features_out), in float64."""
+    def transform(self, X: MatrixLike | dict | list[dict]) -> np.ndarray:
+        """Encode X as a float64 array of shape (n_samples, n_features_out)."""
         check_is_fitted(self)
         X = self._table(from_records(X, getattr(self, "feature_names_in_", None)), reset=False)
         return np.array(self._encode(X), dtype=np.float64, copy=True)
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The names of the matrix's columns. Those of a date or a text end in ``_part``."""
+    def get_feature_names_out(self, input_features: Labels | None = None) -> np.ndarray:
+        """Return the output's column names. Those of a date or a text end in ``_part``."""
         check_is_fitted(self)
         check_input_features(self, input_features)
         if input_features is None:
             unnamed = [f"x{index}" for index in range(self.n_features_in_)]
             input_features = getattr(self, "feature_names_in_", unnamed)
         pairs = zip(input_features, self._specs, strict=True)
-        return np.array([name + end for name, spec in pairs for end in _endings(spec)], object)
+        return np.array(
+            [f"{name}{suffix}" for name, spec in pairs for suffix in _suffixes(spec)], object
+        )
 
     @property
     def categories_(self) -> dict[str, list[str]]:
-        """The levels of each categorical column of the output."""
-        specs = [spec for spec in self._specs for _ in _endings(spec)]
+        """The categories of each categorical output column."""
+        specs = [spec for spec in self._specs for _ in _suffixes(spec)]
         pairs = zip(self.get_feature_names_out(), specs, strict=True)
         return {name: list(spec["levels"]) for name, spec in pairs if "levels" in spec}
 
     @property
     def _is_categorical(self) -> np.ndarray:
-        """For each column of the output, whether it holds the numbers of levels."""
-        return np.array(["levels" in spec for spec in self._specs for _ in _endings(spec)])
+        """Boolean mask of the output columns that hold category codes."""
+        return np.array(["levels" in spec for spec in self._specs for _ in _suffixes(spec)])
 
     @property
-    def _output_labels(self) -> list[Any]:
-        """For each column of the output, the name or position of the column that it comes from."""
+    def _output_labels(self) -> list[Hashable]:
+        """The name or position of the input column behind each output column."""
         pairs = zip(self._labels, self._specs, strict=True)
-        return [label for label, spec in pairs for _ in _endings(spec)]
+        return [label for label, spec in pairs for _ in _suffixes(spec)]
 
     @property
     def _passes_through(self) -> bool:
-        """Whether all columns are numbers, so that the matrix is the table itself."""
+        """Whether all columns are numeric, so that the output equals the input."""
         return all(spec["kind"] == "number" for spec in self._specs)
 
     def _table(self, X: Any, *, reset: bool) -> Any:
@@ -121,14 +124,14 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         return X
 
     def _encode(self, X: Any, *, compact: bool = False) -> np.ndarray:
-        """The matrix for a table with the fitted columns. An array of numbers is not copied.
+        """Encode a table that has the fitted columns. A numeric array is not copied.
 
-        With `compact`, a large matrix is float32, if that type resolves all its columns.
+        With `compact`, a large result is float32 if that is precise enough for all its columns.
         """
         if _is_numeric_array(X) and self._passes_through:
             _check_no_infinity(X, self._labels)
             return X
-        widths = [len(_endings(spec)) for spec in self._specs]
+        widths = [len(_suffixes(spec)) for spec in self._specs]
         compact &= X.shape[0] * sum(widths) >= _LEAST_COMPACT_VALUES
         matrix, start = np.empty((X.shape[0], sum(widths)), np.float32 if compact else float), 0
         for column, name, spec, width in zip(
@@ -142,13 +145,13 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         _check_no_infinity(matrix, self._output_labels)
         return matrix
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.categorical = True
         return tags
 
 
-def _labels(X: Any) -> list[Any]:
+def _labels(X: Any) -> list[Hashable]:
     return column_names(X) or list(range(X.shape[1]))
 
 
@@ -162,8 +165,8 @@ def _suits_float32(values: np.ndarray) -> bool:
     return not (size > 1e38 or size > 1e4 * (high - low) > 0)
 
 
-def _endings(spec: Spec) -> list[str]:
-    """What each of a column's outputs adds to its name."""
+def _suffixes(spec: Spec) -> list[str]:
+    """Return the suffix that each output of a column adds to the column's name."""
     if spec["kind"] == "text":
         return [f"_{index}" for index in range(spec["projection"].shape[1])]
     return [f"_{part}" for part in spec["parts"]] if spec["kind"] == "date" else [""]
@@ -178,7 +181,7 @@ def _digest(specs: list[Spec]) -> str:
     return digest.hexdigest()
 
 
-def _check_no_infinity(matrix: np.ndarray, names: Any) -> None:
+def _check_no_infinity(matrix: np.ndarray, names: Sequence[Hashable]) -> None:
     size = max(1, _CHUNK_VALUES // matrix.shape[1])
     for start in range(0, len(matrix), size) if matrix.dtype.kind == "f" else ():
         if (infinite := np.isinf(matrix[start : start + size])).any():
@@ -189,7 +192,7 @@ def _check_no_infinity(matrix: np.ndarray, names: Any) -> None:
             )
 
 
-def _numbers(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
+def _encode_numbers(column: pd.Series, name: Hashable, spec: Spec) -> np.ndarray:
     kind = column.dtype.kind
     if kind == "c":
         raise ValueError(f"Complex data not supported, but the column {name!r} of X holds some.")
@@ -199,17 +202,19 @@ def _numbers(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
         if isinstance(column.dtype, np.dtype):
             return column.to_numpy()
         return column.to_numpy(np.float64, na_value=np.nan)
-    if spec["empty"]:  # nothing was learned from it, not even its kind
+    if spec["empty"]:  # all missing in `fit`, so its kind is unknown
         return np.full(len(column), np.nan)
     cells = Cells.of(column, name)
     numbers = cells.numbers(spec["decimal"])
-    _check_all_read(cells, np.isnan(numbers), name, spec, "a number")
+    _check_all_parsed(cells, np.isnan(numbers), name, spec, "a number")
     return numbers[cells.codes]
 
 
-def _check_all_read(cells: Cells, unread: np.ndarray, name: Any, spec: Spec, wanted: str) -> None:
-    if (unread := unread & ~cells.missing(set(spec["strays"]))).any():
-        row, text = cells.first_row(unread)
+def _check_all_parsed(
+    cells: Cells, unparsed: np.ndarray, name: Hashable, spec: Spec, wanted: str
+) -> None:
+    if (unparsed := unparsed & ~cells.missing(set(spec["strays"]))).any():
+        row, text = cells.first_row(unparsed)
         raise ValueError(
             f"The column {name!r} of X held {spec['kind']}s in fit, but row {row} holds "
             f"{text!r:.60}. Give {wanted}, or a missing value. If the column holds labels, convert "
@@ -217,13 +222,13 @@ def _check_all_read(cells: Cells, unread: np.ndarray, name: Any, spec: Spec, wan
         )
 
 
-def _levels(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
+def _encode_categories(column: pd.Series, name: Hashable, spec: Spec) -> np.ndarray:
     cells, levels, keep_case = Cells.of(column, name), spec["levels"], spec["keep_case"]
     codes = [levels.get(level_of(text, keep_case=keep_case), -1) for text in cells.texts]
     return np.array(codes)[cells.codes]
 
 
-def _dates(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
+def _encode_dates(column: pd.Series, name: Hashable, spec: Spec) -> np.ndarray:
     if column.dtype.kind == "M":
         times = times_of(column)
     else:
@@ -231,7 +236,7 @@ def _dates(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
         times = np.full(len(cells.texts), np.datetime64("NaT", "ms"))
         present = ~cells.missing(set(spec["strays"]))
         times[present] = parse_dates(cells.texts[present], spec["order"])
-        _check_all_read(cells, np.isnat(times), name, spec, "a date such as 2024-01-31")
+        _check_all_parsed(cells, np.isnat(times), name, spec, "a date such as 2024-01-31")
         times = times[cells.codes]
     parts = np.column_stack([PARTS[part](times) for part in spec["parts"]])
     parts[:, 0] -= spec["origin"]
@@ -239,9 +244,14 @@ def _dates(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
     return parts
 
 
-def _words(column: pd.Series, name: Any, spec: Spec) -> np.ndarray:
+def _encode_text(column: pd.Series, name: Hashable, spec: Spec) -> np.ndarray:
     cells = Cells.of(column, name)
     return project_words(cells.texts, spec["projection"])[cells.codes]
 
 
-_ENCODE = {"number": _numbers, "category": _levels, "date": _dates, "text": _words}
+_ENCODE = {
+    "number": _encode_numbers,
+    "category": _encode_categories,
+    "date": _encode_dates,
+    "text": _encode_text,
+}

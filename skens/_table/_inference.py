@@ -1,12 +1,14 @@
-"""Decide what a column holds. The result is a plain dict, which a fitted encoder stores."""
+"""Infer the kind of each column. A fitted encoder stores the results, which are plain dicts."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from skens._table._cells import Cells, case_matters, level_of
 from skens._table._dates import ORDERS, PARTS, TIME_TYPE, parse_dates
@@ -14,26 +16,24 @@ from skens._table._words import fit_words
 from skens._utils._checks import preview
 from skens._utils._warnings import warn
 
-if TYPE_CHECKING:
-    import pandas as pd
-
+# How to encode a column. The keys are stored; "strays" lists unparsable texts seen in `fit`.
 Spec = dict[str, Any]
 
-MOST_LEVELS = 10_000
-_FEW_LEVELS = 32  # up to which even a level of one row is kept
-_LEAST_READ = 0.9  # the share of rows that must be numbers or dates, for the rest to be strays
-_LEAST_DISTINCT = 10  # numbers or dates, for that; fewer may be levels, as in 0, 1, 2, 3+
+_MAX_LEVELS = 10_000
+_FEW_LEVELS = 32  # up to this many, categories that occur once are kept
+_MIN_PARSED_FRACTION = 0.9  # of the rows, for the other values to count as typing errors
+_MIN_DISTINCT = 10  # parsed values; fewer may be categories, as in 0, 1, 2, 3+
 _LEADING_ZERO = re.compile(r"0\d+")
 _SEPARATORS = (";", "\t", "|", ",", " ")
 
 
-def infer(column: pd.Series, name: Any) -> Spec:
-    """The kind of a column, and all that is needed to encode it."""
+def infer(column: pd.Series, name: Hashable) -> Spec:
+    """Infer a column's kind and everything needed to encode it."""
     kind, declared = column.dtype.kind, column.dtype.name == "category"
     if kind in "biufmc":
         return numbers_spec(empty=bool(column.isna().all()))
     if kind == "M":
-        return _date(times_of(column), None, [])
+        return _date_spec(times_of(column), None, [])
     cells = Cells.of(column, name)
     if not cells.counts()[cells.texts != ""].any():
         return numbers_spec(empty=True)
@@ -43,99 +43,99 @@ def infer(column: pd.Series, name: Any) -> Spec:
 
 
 def times_of(column: pd.Series) -> np.ndarray:
-    """A column of dates as times in UTC."""
-    import pandas as pd
-
+    """Convert a datetime column to UTC times."""
     if not isinstance(column.dtype, np.dtype):
         column = pd.to_datetime(column, utc=True).dt.tz_localize(None)
     return column.to_numpy(TIME_TYPE, na_value=np.datetime64("NaT", "ms"))
 
 
-def _strays(cells: Cells, read: np.ndarray) -> np.ndarray | None:
-    """Which texts are neither `read` nor missing, or None if they are too many to be mistakes."""
-    strays, counts = ~read & ~cells.missing(), cells.counts()
-    if not strays.any():
-        return strays if read.any() else None
-    mostly = counts[read].sum() >= _LEAST_READ * counts[read | strays].sum()
-    return strays if mostly and read.sum() >= max(_LEAST_DISTINCT, 2 * strays.sum()) else None
+def _invalid_mask(cells: Cells, parsed: np.ndarray) -> np.ndarray | None:
+    """Return a mask of texts that are neither parsed nor missing, or None if too many are."""
+    invalid, counts = ~parsed & ~cells.missing(), cells.counts()
+    if not invalid.any():
+        return invalid if parsed.any() else None
+    mostly = counts[parsed].sum() >= _MIN_PARSED_FRACTION * counts[parsed | invalid].sum()
+    return invalid if mostly and parsed.sum() >= max(_MIN_DISTINCT, 2 * invalid.sum()) else None
 
 
-def _warn_of_strays(cells: Cells, strays: np.ndarray, name: Any, what: str) -> list[str]:
-    if strays.any():
-        row, text = cells.first_row(strays)
+def _warn_of_invalid(cells: Cells, invalid: np.ndarray, name: Hashable, what: str) -> list[str]:
+    if invalid.any():
+        row, text = cells.first_row(invalid)
         header = " If that is a header, skip the lines above it with skiprows=." * (row < 5)
         warn(
-            f"The column {name!r} of X holds {what}, but also {preview(cells.texts[strays])}, "
+            f"The column {name!r} of X holds {what}, but also {preview(cells.texts[invalid])}, "
             f"which count as missing values; the first is {text!r} in row {row}. Correct them, or "
             f"name them in read_csv's na_values=.{header}"
         )
-    return cells.texts[strays].tolist()
+    return cells.texts[invalid].tolist()
 
 
-def _as_numbers(cells: Cells, name: Any) -> Spec | None:
+def _as_numbers(cells: Cells, name: Hashable) -> Spec | None:
     if any(map(_LEADING_ZERO.fullmatch, cells.texts)):  # as in postal codes
         return None
     commas = np.array(["," in text for text in cells.texts])
-    read = {mark: ~np.isnan(cells.numbers(mark)) for mark in (".," if commas.any() else ".")}
-    decimal = max(read, key=lambda mark: read[mark].sum())
-    if (strays := _strays(cells, read[decimal])) is None:
+    parsed = {mark: ~np.isnan(cells.numbers(mark)) for mark in (".," if commas.any() else ".")}
+    decimal = max(parsed, key=lambda mark: parsed[mark].sum())
+    if (invalid := _invalid_mask(cells, parsed[decimal])) is None:
         return None
-    if (commas := commas & read[decimal]).any() and read["."].sum() == read[","].sum():
+    if (commas := commas & parsed[decimal]).any() and parsed["."].sum() == parsed[","].sum():
         warn(
             f"The comma in the column {name!r} of X, as in {cells.first_row(commas)[1]!r}, may "
             "mark decimals or thousands, and is read as thousands. Settle it with read_csv's "
             "decimal= or thousands=."
         )
-    return numbers_spec(decimal=decimal, strays=_warn_of_strays(cells, strays, name, "numbers"))
+    return numbers_spec(decimal=decimal, strays=_warn_of_invalid(cells, invalid, name, "numbers"))
 
 
-def numbers_spec(**details: Any) -> Spec:
-    """The description of a column of numbers."""
+def numbers_spec(**details: object) -> Spec:
+    """Return the spec of a numeric column."""
     return {"kind": "number", "decimal": ".", "strays": [], "empty": False, **details}
 
 
-def _as_dates(cells: Cells, name: Any) -> Spec | None:
+def _as_dates(cells: Cells, name: Hashable) -> Spec | None:
     present = ~cells.missing()
     times = {order: np.full(len(present), np.datetime64("NaT", "ms")) for order in ORDERS}
     for order, found in times.items():
         found[present] = parse_dates(cells.texts[present], order)
         if order is None and not np.isnat(found[present]).any():
             break
-    n_read = {order: int((~np.isnat(found)).sum()) for order, found in times.items()}
-    order = max(ORDERS, key=n_read.__getitem__)
-    if (strays := _strays(cells, ~np.isnat(times[order]))) is None:
+    n_parsed = {order: int((~np.isnat(found)).sum()) for order, found in times.items()}
+    order = max(ORDERS, key=n_parsed.__getitem__)
+    if (invalid := _invalid_mask(cells, ~np.isnat(times[order]))) is None:
         return None
     differs = times["day first"].view(np.int64) != times[order].view(np.int64)
-    if order == "month first" and n_read["day first"] == n_read[order] and differs.any():
+    if order == "month first" and n_parsed["day first"] == n_parsed[order] and differs.any():
         warn(
             f"The dates in the column {name!r} of X, such as {cells.first_row(differs)[1]!r}, may "
             "have the day or the month first, and are read with the month first. Settle it with "
             "read_csv's parse_dates= and dayfirst=."
         )
-    return _date(times[order][cells.codes], order, _warn_of_strays(cells, strays, name, "dates"))
+    return _date_spec(
+        times[order][cells.codes], order, _warn_of_invalid(cells, invalid, name, "dates")
+    )
 
 
-def _date(times: np.ndarray, order: str | None, strays: list[str]) -> Spec:
+def _date_spec(times: np.ndarray, order: str | None, invalid: list[str]) -> Spec:
     times = times[~np.isnat(times)]
     parts = [part for part, of in PARTS.items() if part == "days" or len(set(of(times))) > 1]
-    # Counted from the middle of the data, days keep their fractions in float32.
+    # Days are counted from the median, so that their fractions survive in float32.
     origin = float(np.median(PARTS["days"](times)).round()) if len(times) else 0.0
-    return {"kind": "date", "order": order, "strays": strays, "parts": parts, "origin": origin}
+    return {"kind": "date", "order": order, "strays": invalid, "parts": parts, "origin": origin}
 
 
-def _as_levels(cells: Cells, name: Any, declared: bool) -> Spec:
+def _as_levels(cells: Cells, name: Hashable, declared: bool) -> Spec:
     keep_case = case_matters(cells.texts)
     counts: Counter[str] = Counter()
     for text, count in zip(cells.texts, cells.counts().tolist(), strict=True):
         counts[level_of(text, keep_case=keep_case)] += count
     counts = +counts
-    least = 1 if len(counts) <= _FEW_LEVELS else 2
-    kept = sorted((x for x in counts if counts[x] >= least), key=lambda x: (-counts[x], x))
+    min_count = 1 if len(counts) <= _FEW_LEVELS else 2
+    kept = sorted((x for x in counts if counts[x] >= min_count), key=lambda x: (-counts[x], x))
     distinct = len(counts) > max(_FEW_LEVELS, (counts.total() - counts[""]) / 2)
     is_prose = distinct and not declared and _has_words(cells.texts)
     if is_prose and (projection := fit_words(cells.texts[:-1])) is not None:
         return {"kind": "text", "projection": projection}
-    levels = {level: code for code, level in enumerate(kept[:MOST_LEVELS])}
+    levels = {level: code for code, level in enumerate(kept[:_MAX_LEVELS])}
     return {"kind": "category", "levels": levels, "keep_case": keep_case}
 
 
@@ -143,13 +143,13 @@ def _has_words(texts: np.ndarray) -> bool:
     return sum(" " in text for text in texts) > len(texts) / 2
 
 
-def check_separated(column: pd.Series, name: Any) -> None:
-    """Refuse a table's only column if it holds whole lines of a file."""
+def check_separated(column: pd.Series, name: Hashable) -> None:
+    """Reject a one-column table that looks like a file read with the wrong separator."""
     lines = [line for line in column[:100] if isinstance(line, str)]
     for separator in _SEPARATORS if lines else ():
         counts = [line.count(separator) for line in lines]
         in_header = str(name).count(separator)
-        if separator in ", ":  # which plain text has too
+        if separator in ", ":  # these occur in ordinary text too
             found = in_header > 1 and np.median(counts) == in_header
         else:
             found = in_header > 0 if isinstance(name, str) else min(counts) == max(counts) > 0

@@ -1,4 +1,4 @@
-"""Parameter checks that every layer shares. Each error names the parameter, value and fix."""
+"""Parameter validation. Each error names the parameter, its value and the fix."""
 
 from __future__ import annotations
 
@@ -7,31 +7,33 @@ import functools
 import math
 import numbers
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator
 
 from skens._utils._interrupt import PartlyFitted
+from skens._utils._typing import Device
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-ID_NAME = re.compile(r"unnamed: \d+|index|level_\d+|(.*[_ ])?id", re.IGNORECASE)  # of a column
+ID_NAME = re.compile(r"unnamed: \d+|index|level_\d+|(.*[_ ])?id", re.IGNORECASE)  # column names
 
 
-def is_number(value: Any, *, integer: bool = False) -> bool:
-    """Whether `value` is a number of the wanted kind. Booleans are not."""
+def is_number(value: object, *, integer: bool = False) -> bool:
+    """Return whether `value` is a real number, or an integer if so asked. Booleans are not."""
     kind = numbers.Integral if integer else numbers.Real
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
-def _is_one_of(value: Any, options: Sequence[Any]) -> bool:
+def _is_one_of(value: object, options: Sequence[object]) -> bool:
     value = value.item() if isinstance(value, np.generic) else value
     return any(type(value) is type(option) and value == option for option in options)
 
 
 def check_positive(
-    name: str, value: Any, *, integer: bool = False, also: Sequence[Any] = ()
+    name: str, value: Any, *, integer: bool = False, also: Sequence[object] = ()
 ) -> None:
     """Require a finite number above zero, or one of the values in `also`."""
     if _is_one_of(value, also) or (is_number(value, integer=integer) and 0 < value < math.inf):
@@ -40,7 +42,7 @@ def check_positive(
     raise ValueError(f"{name}={value!r} is not valid. Set {name} to {' or '.join(accepted)}.")
 
 
-def check_option(name: str, value: Any, options: Sequence[Any]) -> None:
+def check_option(name: str, value: object, options: Sequence[object]) -> None:
     """Require one of `options`."""
     if not _is_one_of(value, options):
         raise ValueError(
@@ -49,12 +51,12 @@ def check_option(name: str, value: Any, options: Sequence[Any]) -> None:
         )
 
 
-def check_verbose(verbose: Any) -> None:
-    """Require a level of output."""
+def check_verbose(verbose: object) -> None:
+    """Require a verbosity level: a boolean or a non-negative integer."""
     check_positive("verbose", verbose, integer=True, also=[0, False, True])
 
 
-def check_n_jobs(n_jobs: Any) -> None:
+def check_n_jobs(n_jobs: object) -> None:
     """Require None, or a number of workers as joblib counts them."""
     if n_jobs is not None and not (is_number(n_jobs, integer=True) and n_jobs):
         raise ValueError(
@@ -63,14 +65,14 @@ def check_n_jobs(n_jobs: Any) -> None:
         )
 
 
-def suggestion(value: Any, options: Sequence[Any]) -> str:
-    """A sentence that offers the option spelt most like `value`, or nothing."""
+def suggestion(value: object, options: Iterable[object]) -> str:
+    """Return " Did you mean ...?" with the closest option, or "" if none is close."""
     close = difflib.get_close_matches(str(value), [o for o in options if isinstance(o, str)], n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def check_device(device: Any) -> None:
-    """Require a torch device that this machine has, or None."""
+def check_device(device: Device | int | None) -> None:
+    """Require None or a torch device that is available on this machine."""
     if device is None:
         return
     try:
@@ -82,36 +84,36 @@ def check_device(device: Any) -> None:
         ) from error
 
 
-def device_if_present(device: Any) -> Any:
-    """`device`, or None on a machine that lacks it, where a stored model must still predict."""
+def device_if_present(device: Device | None) -> Device | None:
+    """Return `device`, or None if it is a valid device that this machine doesn't have."""
     try:
         check_device(device)
     except ValueError as error:
         try:
-            torch.device(device)
+            torch.device(cast(Device, device))
         except (RuntimeError, TypeError):
-            raise error from None  # no machine has it
+            raise error from None  # not a valid device at all
         return None
     return device
 
 
 def first_line(error: BaseException) -> str:
-    """The start of an exception's message, short enough to quote in another."""
+    """Return the first line of an exception's message, shortened for quoting."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
-def preview(labels: Any, most: int = 6) -> str:
-    """Labels as a short list for a message."""
+def preview(labels: Iterable[object], most: int = 6) -> str:
+    """Format the first `most` labels as a list, for an error message."""
     labels = [label.item() if isinstance(label, np.generic) else label for label in labels]
     shown = ", ".join(map(repr, labels[:most]))
     return f"[{shown}{', ...' if len(labels) > most else ''}]"
 
 
 def fresh_fit(fit: Method) -> Method:
-    """Make `fit` start from an unfitted estimator, and put the old state back if it fails."""
+    """Decorate `fit` to drop the fitted attributes first, and to restore them if it fails."""
 
     @functools.wraps(fit)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: BaseEstimator, *args: object, **kwargs: object) -> object:
         state = vars(self)
         before = dict(state)
         for name in before:

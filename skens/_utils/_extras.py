@@ -1,4 +1,4 @@
-"""Import what an optional extra brings, or say how to install it."""
+"""Import optional dependencies."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """The module, which `purpose` needs and the named extra installs."""
+    """Import `module`, or raise an ImportError that says which extra `purpose` needs."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
+from sklearn.base import BaseEstimator
 
+from skens._utils._typing import Labels
 from skens._utils._warnings import warn
 
 
 def check_features(
-    estimator: Any, count: int | None, names: Sequence[Any] | None, *, reset: bool
+    estimator: BaseEstimator, count: int | None, names: Labels | None, *, reset: bool
 ) -> None:
     """Record `n_features_in_` and `feature_names_in_`, or check data against them.
 
@@ -25,37 +24,39 @@ def check_features(
         if names is not None:
             estimator.feature_names_in_ = np.array(names, dtype=object)
         return
-    whom = type(estimator).__name__
+    owner = type(estimator).__name__
     fitted = getattr(estimator, "feature_names_in_", None)
     if names is not None and fitted is None:
-        message = f"X has feature names, but {whom} was fitted without feature names"
-        warn(message)
+        warn(f"X has feature names, but {owner} was fitted without feature names")
     elif names is None and fitted is not None:
-        message = f"X does not have valid feature names, but {whom} was fitted with feature names"
-        warn(message)
+        warn(f"X does not have valid feature names, but {owner} was fitted with feature names")
     elif names is not None and fitted is not None and list(names) != list(fitted):
-        raise ValueError(_name_differences(set(names), set(fitted)))
+        raise ValueError(_name_differences(set(map(str, names)), set(fitted)))
     expected = getattr(estimator, "n_features_in_", None)
     if None not in (count, expected) and count != expected:
         raise ValueError(
-            f"X has {count} features, but {whom} is expecting {expected} features as input."
+            f"X has {count} features, but {owner} is expecting {expected} features as input."
         )
 
 
 def _name_differences(names: set[str], fitted: set[str]) -> str:
     lines = ["The feature names should match those that were passed during fit."]
-    for heading, odd in (
+    for heading, listed in (
         ("Feature names unseen at fit time:", sorted(names - fitted)),
         ("Feature names seen at fit time, yet now missing:", sorted(fitted - names)),
     ):
-        if odd:
-            lines += [heading, *(f"- {name}" for name in odd[:5]), *["- ..."] * (len(odd) > 5)]
+        if listed:
+            lines += [
+                heading,
+                *(f"- {name}" for name in listed[:5]),
+                *["- ..."] * (len(listed) > 5),
+            ]
     if names == fitted:
         lines.append("Feature names must be in the same order as they were in fit.")
     return "\n".join(lines) + "\n"
 
 
-def check_input_features(estimator: Any, input_features: Any) -> None:
+def check_input_features(estimator: BaseEstimator, input_features: Labels | None) -> None:
     """Check the argument of `get_feature_names_out` against what `fit` saw."""
     if input_features is None:
         return

@@ -1,4 +1,4 @@
-"""Replace a file whole, or not at all."""
+"""Atomic file writes."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ PARTIAL = ".partial"  # the suffix of a file that is being written
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is complete and on the disk."""
-    target = Path(os.path.realpath(path))  # a link stays a link
-    draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    """Open a temporary file that replaces `path` once it is complete and flushed to disk."""
+    target = Path(os.path.realpath(path))  # write through a symbolic link
+    temporary = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
-        with open(draft, "x+b") as file:
+        with open(temporary, "x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()

@@ -1,4 +1,4 @@
-"""Ctrl-C keeps what a fit has learned, and still stops whatever runs the fit."""
+"""Handle Ctrl-C during `fit`: keep the partly fitted model, and still interrupt the caller."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from skens._utils._warnings import warn
 
 
 class PartlyFitted(BaseException):
-    """Raised from a KeyboardInterrupt once the estimator is usable. It says what was kept."""
+    """Raised from a KeyboardInterrupt once the estimator is usable. The text says what was kept."""
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Turn `PartlyFitted` into a warning, and the KeyboardInterrupt behind it."""
+    """Turn `PartlyFitted` into a warning, and re-raise the KeyboardInterrupt that caused it."""
     try:
         yield
     except PartlyFitted as partly:
         try:
             warn(str(partly))
-        finally:  # also if warnings are errors, which a search would catch before it goes on
+        finally:  # even if the warning raises, since a grid search would swallow that error
             raise partly.__cause__ or KeyboardInterrupt from None

@@ -1,29 +1,29 @@
-"""Take apart, and put together, the layers that torch has parametrized and won't pickle."""
+"""Serialize modules that use `torch.nn.utils.parametrize`, which torch refuses to pickle."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 
-def parametrized_state(module: Any) -> dict[str, Any]:
-    """The attributes of a module that torch has given a class of its own, and can't pickle."""
+def parametrized_state(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes of a parametrized module, without those that can't be pickled."""
     state = dict(vars(module))
     hooks = state["_load_state_dict_pre_hooks"]
     state["_load_state_dict_pre_hooks"] = type(hooks)(
-        (key, wrapper)  # less weight_norm's, a local function that reads an older layout
+        (key, wrapper)  # weight_norm's hook is a local function, for old state dicts
         for key, wrapper in hooks.items()
         if getattr(wrapper.hook, "__name__", "") != "_weight_norm_compat_hook"
     )
-    state.pop("_flat_weight_refs", None)  # which a recurrent layer makes anew
+    state.pop("_flat_weight_refs", None)  # recurrent layers rebuild these
     return state
 
 
 def revive(module: nn.Module, parametrized: list[str]) -> None:
-    """Make a blank module ready for its state."""
+    """Initialize a module made by `__new__`, with the names in `parametrized` parametrized."""
     if parametrized:
         nn.Module.__init__(donor := nn.Module.__new__(nn.Module))
         donor.__class__ = type(module)
@@ -34,10 +34,14 @@ def revive(module: nn.Module, parametrized: list[str]) -> None:
     nn.Module.__init__(module)
 
 
-def reduce_parametrized(module: Any) -> tuple[Any, ...]:
-    """Such a layer for a pickle that only this version of skens will read."""
+def reduce_parametrized(module: nn.Module) -> tuple[Any, ...]:
+    """Return a `__reduce__` value for a parametrized module. Not for long-term storage."""
     plain = parametrize.type_before_parametrizations(module)
-    return _blank, (plain, list(module.parametrizations)), parametrized_state(module)
+    return (
+        _blank,
+        (plain, list(cast(nn.ModuleDict, module.parametrizations))),
+        parametrized_state(module),
+    )
 
 
 def _blank(cls: type, parametrized: list[str]) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Public homes for classes."""
+"""Give public classes their public import path."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import sys
 
 
 def publish(package: str) -> None:
-    """Make `package` the home of the classes in its `__all__`.
+    """Set `__module__` to `package` for the classes in its `__all__`.
 
-    A pickle refers to a class by its home, so stored models survive a move of private files.
+    Pickles refer to a class by its `__module__`, so they keep working when private files move.
     """
     module = sys.modules[package]
     for name in module.__all__:

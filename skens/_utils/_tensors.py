@@ -1,18 +1,20 @@
-"""Work on a module's input, which is a tensor or any nesting of dicts, lists and tuples of them."""
+"""Helpers for a module's input: a tensor, or nested dicts, lists and tuples of tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-_MOST_PINNED_BYTES = 2**26  # torch keeps pinned memory for good
+from skens._utils._typing import Device, TensorTree
+
+_MAX_PINNED_BYTES = 2**26  # torch never releases pinned memory
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], X: Any) -> Any:
-    """`X` with `function` applied to each tensor. Dicts are walked in the order of their keys."""
+def map_tensors(function: Callable[[torch.Tensor], TensorTree], X: TensorTree) -> TensorTree:
+    """Apply `function` to each tensor of `X`. Dicts are visited in sorted key order."""
     if isinstance(X, torch.Tensor):
         return function(X)
     if isinstance(X, PackedSequence):
@@ -26,49 +28,50 @@ def map_tensors(function: Callable[[torch.Tensor], Any], X: Any) -> Any:
     return X
 
 
-def tensors_in(X: Any) -> list[torch.Tensor]:
-    """The tensors of `X`, in the order of `map_tensors`."""
+def tensors_in(X: TensorTree) -> list[torch.Tensor]:
+    """List the tensors of `X`, in the order of `map_tensors`."""
     found: list[torch.Tensor] = []
     map_tensors(found.append, X)
     return found
 
 
-def with_tensors(X: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    """`X` with its tensors replaced, in the order of `tensors_in`."""
+def with_tensors(X: TensorTree, tensors: Sequence[torch.Tensor]) -> TensorTree:
+    """Replace the tensors of `X`, in the order of `tensors_in`."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), X)
 
 
-def call(module: Callable[..., Any], X: Any) -> Any:
+def call(module: Callable[..., TensorTree], X: TensorTree) -> TensorTree:
     """Call a module as skorch does: a dict gives keyword arguments."""
     return module(**X) if isinstance(X, Mapping) else module(X)
 
 
 def float_type(module: torch.nn.Module) -> torch.dtype:
-    """The floating-point type that a module computes in."""
+    """Return the dtype of a module's floating-point parameters, or torch's default."""
     floats = (p.dtype for p in module.parameters() if p.is_floating_point())
     return next(floats, torch.get_default_dtype())
 
 
-def send(tensor: torch.Tensor, device: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """`tensor.to(device, dtype)`, without waiting until a GPU has done its earlier work."""
+def send(tensor: torch.Tensor, device: Device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Like ``tensor.to(device, dtype)``, but a copy to a GPU doesn't block."""
     to_gpu = tensor.is_cpu and torch.device(device).type == "cuda"
-    small = to_gpu and tensor.layout == torch.strided and tensor.nbytes <= _MOST_PINNED_BYTES
-    if small and not torch.cuda.is_current_stream_capturing():  # a graph would outlive `staged`
+    small = to_gpu and tensor.layout == torch.strided and tensor.nbytes <= _MAX_PINNED_BYTES
+    # A CUDA graph would outlive `staged`.
+    if small and not torch.cuda.is_current_stream_capturing():
         staged = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
         return staged.to(device, non_blocking=True)
     return tensor.to(device, dtype)
 
 
 class Cast(NamedTuple):
-    """The types and device in which a module wants its input."""
+    """The dtypes and the device that a module expects of its input."""
 
     kinds: tuple[str, ...] | None  # "float", "int64" or "bool" per tensor; None changes nothing
     float_type: torch.dtype
-    device: Any
+    device: Device
 
     def one(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
-        """The input's tensor number `index`, as the module wants it."""
+        """Convert the input's tensor at position `index`."""
         if self.kinds is None:
             return send(tensor, self.device)
         if index >= len(self.kinds):
@@ -81,11 +84,11 @@ class Cast(NamedTuple):
         dtype = self.float_type if kind == "float" else getattr(torch, kind)
         return send(tensor, self.device, dtype)
 
-    def __call__(self, X: Any) -> Any:
-        """The whole input, as the module wants it."""
+    def __call__(self, X: TensorTree) -> TensorTree:
+        """Convert all tensors of an input."""
         return with_tensors(X, [self.one(*numbered) for numbered in enumerate(tensors_in(X))])
 
 
 def is_whole(tensor: torch.Tensor) -> bool:
-    """Whether a floating-point tensor holds whole numbers only."""
+    """Return whether a floating-point tensor holds only integer values."""
     return bool((tensor == tensor.round()).all())
