@@ -1,4 +1,4 @@
-"""Measure skens beside its peers. Nothing is written unless --save or --write asks for it."""
+"""Benchmark the speed of skens. No file is written without --save or --write."""
 
 import importlib
 from pathlib import Path
@@ -12,7 +12,7 @@ PAGE = Path(__file__).parents[1] / "doc" / "performance.md"
 
 
 def command(module, settings):
-    """The command that repeats a measurement, without this machine's folders."""
+    """Return the command that reproduces a benchmark, with DIR in place of local paths."""
     options = {
         "--quick": settings.quick,
         "--data DIR": settings.data,
@@ -37,10 +37,12 @@ def main():
     parser = settings_parser(__doc__)
     parser.prog = "python -m benchmarks"
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--only", nargs="+", choices=report.MODULES, help="measure only these")
-    source.add_argument("--load", nargs="+", type=Path, help="measure nothing; read saved results")
-    parser.add_argument("--save", type=Path, help="keep the results in this JSON file")
-    parser.add_argument("--write", action="store_true", help=f"put them into doc/{PAGE.name}")
+    source.add_argument(
+        "--only", nargs="+", choices=report.MODULES, help="run only these benchmarks"
+    )
+    source.add_argument("--load", nargs="+", type=Path, help="read saved results instead")
+    parser.add_argument("--save", type=Path, help="save the results to this JSON file")
+    parser.add_argument("--write", action="store_true", help=f"write them into doc/{PAGE.name}")
     options = parser.parse_args()
     settings = Settings(*(getattr(options, field) for field in Settings._fields))
     if options.load and settings != Settings():
@@ -49,14 +51,14 @@ def main():
         )
 
     if options.load:
-        coming = (result for path in options.load for result in report.load(path))
+        new_results = (result for path in options.load for result in report.load(path))
     else:
-        coming = (run(module, settings) for module in options.only or report.MODULES)
+        new_results = (run(module, settings) for module in options.only or report.MODULES)
     results = []
-    for result in coming:
+    for result in new_results:
         results = report.merged(results, [result])
         print(f"## {result['module'].capitalize()}\n\n{report.section(result)}", flush=True)
-        if options.save:  # at once, so that a run that is cut short keeps what it has
+        if options.save:  # after each module, so that an interrupted run keeps its results
             report.save(results, options.save)
     if options.write:
         report.publish(results, PAGE)

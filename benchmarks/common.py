@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 
 
 class Settings(NamedTuple):
-    """What a module's `measure` is told. A missing folder means synthetic data of its shapes."""
+    """Options for a module's `measure`. Without a folder, it uses synthetic data instead."""
 
     data: Path | None = None
     fashion: Path | None = None
@@ -32,17 +32,17 @@ class Settings(NamedTuple):
 
 
 class Table(NamedTuple):
-    """One result of a module's `measure`."""
+    """One table of results, as returned by a module's `measure`."""
 
     title: str
-    note: str  # the method, in a sentence or three
+    note: str  # a short description of the method
     columns: list[str]
     rows: list[list[str]]  # formatted cells
-    ratios: dict[str, float]  # a short label for each headline speed-up, for the plot
+    ratios: dict[str, float]  # the speed-ups to plot, by label
 
 
 def markdown(table, level=3):
-    """The table under its title and note."""
+    """Format a table as Markdown, with its title and note."""
     head, *body = ("| " + " | ".join(map(str, row)) + " |" for row in (table.columns, *table.rows))
     rule = "|" + "---|" * len(table.columns)
     note = textwrap.fill(table.note, 100, break_long_words=False, break_on_hyphens=False)
@@ -60,34 +60,34 @@ def settings_parser(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, help="a folder with letter/letter.npz")
     parser.add_argument("--fashion", type=Path, help="a folder with Fashion-MNIST's idx files")
-    parser.add_argument("--quick", action="store_true", help="less work, and rougher figures")
+    parser.add_argument("--quick", action="store_true", help="faster, but less precise")
     parser.add_argument("--device", default="cpu", type=_device, help="cpu (the default) or cuda")
     return parser
 
 
-def run_alone(measure, description):
-    """The `main` of a module that offers `measure`: `python -m benchmarks.NAME [options]`."""
+def run_module(measure, description):
+    """Run one module's `measure` from the command line: `python -m benchmarks.NAME [options]`."""
     settings = Settings(**vars(settings_parser(description).parse_args()))
     print(machine(settings.device))
     for table in measure(settings):
         print("\n" + markdown(table), end="", flush=True)
 
 
-def in_turns(actions, turns, device="cpu"):
-    """The median seconds of each of `actions`, by name.
+def median_times(actions, n_runs, device="cpu"):
+    """Return the median time in seconds of each of `actions`, by name.
 
-    They take turns, so that a busy spell of the machine hits all alike.
+    The runs are interleaved, so that changes in the machine's load affect all actions equally.
     """
 
-    def finished(action):
+    def run_and_synchronize(action):
         action()
         if torch.device(device).type == "cuda":
             torch.cuda.synchronize(device)
 
     seconds = {name: [] for name in actions}
-    for _ in range(turns):
+    for _ in range(n_runs):
         for name, action in actions.items():
-            seconds[name].append(timed(partial(finished, action))[1])
+            seconds[name].append(timed(partial(run_and_synchronize, action))[1])
     return {name: float(np.median(times)) for name, times in seconds.items()}
 
 
@@ -111,7 +111,7 @@ def load_letter(folder):
     return (X[:16000], y[:16000]), (X[16000:], y[16000:])
 
 
-def letter_or_like(folder):
+def letter_or_synthetic(folder):
     """Letter with standardised features; without a folder, random clusters of the same shapes."""
     if folder is None:
         rng = np.random.default_rng(0)
@@ -140,7 +140,7 @@ def load_fashion(folder):
 
 
 class SmallNet(nn.Module):
-    """16 -> 64 -> 64 -> 26, written as a user would."""
+    """An MLP of 16 -> 64 -> 64 -> 26 units."""
 
     def __init__(self, regularized=False):
         super().__init__()
@@ -165,8 +165,8 @@ class LeNet(nn.Module):
         return self.fc3(torch.relu(self.fc2(torch.relu(self.fc1(x.flatten(1))))))
 
 
-class WholeBatches(Dataset):
-    """A dataset that indexes a whole batch at once, which spares a peer its loop over rows."""
+class BatchIndexedDataset(Dataset):
+    """A dataset that indexes a whole batch at once, so that a baseline doesn't loop over rows."""
 
     def __init__(self, X, y=None):
         self.X = torch.as_tensor(X)
@@ -183,16 +183,16 @@ class WholeBatches(Dataset):
         return self.X[rows], self.y[rows]
 
 
-def as_it_is(batch):
+def identity(batch):
     return batch
 
 
 def fast_loader(X, y, batch_size):
-    return DataLoader(WholeBatches(X, y), batch_size, shuffle=True, collate_fn=as_it_is)
+    return DataLoader(BatchIndexedDataset(X, y), batch_size, shuffle=True, collate_fn=identity)
 
 
 def timed(action):
-    """The result of `action` and its seconds. Whatever it prints is dropped."""
+    """Return the result of `action` and its time in seconds. Its printed output is discarded."""
     with contextlib.redirect_stdout(io.StringIO()):
         start = time.perf_counter()
         result = action()
@@ -217,7 +217,7 @@ def header(*cells):
 
 
 def machine(device="cpu"):
-    """The hardware and the versions, as a part of a sentence."""
+    """Describe the hardware and library versions, as part of a sentence."""
     processor = platform.processor() or platform.machine()
     with contextlib.suppress(OSError):
         named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -235,7 +235,7 @@ def machine(device="cpu"):
     return f"{hardware}, with {', '.join(versions)}"
 
 
-def describe_machine(*peers):
-    names = ("torch", "scikit-learn", "skorch", *peers)
+def describe_machine(*baselines):
+    names = ("torch", "scikit-learn", "skorch", *baselines)
     print(f"{os.cpu_count()} cores, {platform.machine()}, {torch.get_num_threads()} torch threads")
     print(", ".join(f"{name} {version(name)}" for name in names))

@@ -1,4 +1,4 @@
-"""Every strategy with its default settings, against scikit-learn's MLP, on five real tables."""
+"""Every strategy with its default settings, against scikit-learn's MLP, on five datasets."""
 
 import warnings
 
@@ -20,7 +20,7 @@ STRATEGIES = [n.removesuffix("Classifier") for n in skens.ensemble.__all__ if "C
 
 
 def tables(folder, n_splits):
-    """For each table: whether it is for classifiers, and its splits."""
+    """Return (is_classification, splits) for each dataset, by name."""
     with np.load(folder / "uci" / "concrete.npz") as concrete:
         whole = {
             "wine": (True, *datasets.load_wine(return_X_y=True)),
@@ -42,7 +42,7 @@ def scikit_mlp(classify, **options):
     return TransformedTargetRegressor(MLPRegressor(**options), transformer=StandardScaler())
 
 
-def ours(strategy):
+def skens_model(strategy):
     def make(classify, **options):
         return getattr(skens, strategy + ("Classifier" if classify else "Regressor"))(**options)
 
@@ -76,8 +76,8 @@ def main():
         "the same, (128, 128), 1,000 epochs": lambda classify, **seed: scikit_mlp(
             classify, hidden_layer_sizes=(128, 128), max_iter=1000, **seed
         ),
-        "one net": ours("Net"),
-        **{strategy: ours(strategy) for strategy in options.strategies},
+        "one net": skens_model("Net"),
+        **{strategy: skens_model(strategy) for strategy in options.strategies},
     }
     header("Accuracy, or R²", *list(found)[:-1], "letter: accuracy / log loss / time")
     for name, make in models.items():

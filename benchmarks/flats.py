@@ -1,4 +1,4 @@
-"""A simulated table of flats, with the kinds of column that people's files have.
+"""A simulated table of flats, with numbers, categories, dates, text and missing values.
 
 `python -m benchmarks.flats > examples/flats.csv` writes the file of the README's example.
 """

@@ -1,6 +1,6 @@
-"""How often the 95% intervals of `skens.compare` hold the difference that they estimate.
+"""How often the 95% intervals of `skens.compare` contain the true difference.
 
-Each file of stored predictions is a population, from which rows are drawn with replacement.
+Each file of stored predictions serves as a population, which is sampled with replacement.
 """
 
 import argparse
@@ -16,20 +16,20 @@ METRICS = ["accuracy", "log_loss", "brier_score", "calibration_error"]
 
 
 def covered(table, y, size, draws, *, tune):
-    """For each model and metric, the share of draws whose interval holds the true difference."""
+    """For each model and metric, the fraction of draws whose interval covers the truth."""
     options = {"combiners": {"it": GeometricCombiner(tune=tune)}, "classes": np.unique(y)}
     picks = np.random.default_rng(0).integers(len(y), size=(draws, size))
     reports = [compare(table[rows], y[rows], **options) for rows in picks]
     names = ["it"] if tune else reports[0].index.drop("arithmetic")
-    # What is learned, and the calibration error, depend on the number of rows.
+    # A tuned combiner's scores, and the calibration error, depend on the sample size.
     truth = sum(report.drop(columns="kind") for report in reports) / draws
     if not tune:
         truth.update(compare(table, y, **options)[[f"{name}_diff" for name in METRICS[:3]]])
 
-    def holds(report, name):
+    def covers(report, name):
         return truth[name].between(report[f"{name}_low"], report[f"{name}_high"])[names]
 
-    return pd.DataFrame({m: sum(holds(r, f"{m}_diff") for r in reports) / draws for m in METRICS})
+    return pd.DataFrame({m: sum(covers(r, f"{m}_diff") for r in reports) / draws for m in METRICS})
 
 
 if __name__ == "__main__":
@@ -40,6 +40,6 @@ if __name__ == "__main__":
     tables = [(file["probs"].swapaxes(0, 1), file["labels"]) for file in files]
     warnings.simplefilter("ignore", UserWarning)  # a member may make no error on so few rows
     for size, draws, tune in [(100, 200, 0), (300, 200, 0), (2000, 200, 0), (300, 40, 1)]:
-        found = pd.concat([covered(*own, size, draws, tune=bool(tune)) for own in tables])
+        found = pd.concat([covered(*data, size, draws, tune=bool(tune)) for data in tables])
         cells = [f"{found[name].mean():.0%} ({found[name].min():.0%})" for name in METRICS]
         print(f"| {size:,}{', tuned' * tune} | {' | '.join(cells)} |", flush=True)

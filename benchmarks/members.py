@@ -35,7 +35,7 @@ def letter(folder):
 
 
 def _net(seed):
-    plain = {"encode": False, "optimizer__betas": (0.9, 0.999)}  # the combiners are what is judged
+    plain = {"encode": False, "optimizer__betas": (0.9, 0.999)}  # only combiners are compared
     return NetClassifier(max_epochs=30, batch_size=128, lr=0.005, random_state=seed, **plain)
 
 
@@ -65,14 +65,14 @@ def attribute_scores(folder, seed):
     return [net.predict_proba(X[N_TRAIN:]) for net in nets], y[N_TRAIN:]
 
 
-def like_members(folder, seed):
-    """Five copies of one network, as (rows, members, labels)."""
+def network_ensemble(folder, seed):
+    """Predictions of five copies of one network, of shape (n_samples, n_members, n_labels)."""
     X, y = letter(folder)
     ensemble = VotingClassifier(_net(None), 5, random_state=seed).fit(X[:N_TRAIN], y[:N_TRAIN])
     return ensemble.predict_members(X[N_TRAIN:]), y[N_TRAIN:]
 
 
-def _unlike(seed):
+def _classifiers(seed):
     return [
         LogisticRegression(C=0.1, max_iter=300),
         RandomForestClassifier(60, random_state=seed),
@@ -82,21 +82,21 @@ def _unlike(seed):
     ]
 
 
-def _held_out(model, X, y, seed, n_folds):
+def _out_of_fold(model, X, y, seed, n_folds):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         folds = KFold(n_folds, shuffle=True, random_state=seed)
         return cross_val_predict(model, X, y, cv=folds, method="predict_proba")
 
 
-def unlike_classifiers(X, y, seed):
-    """Five kinds of classifier, out of fold, as (rows, members, labels)."""
-    models = [make_pipeline(StandardScaler(), model) for model in _unlike(seed)]
-    return np.stack([_held_out(model, X, y, seed, 2) for model in models], axis=1)
+def diverse_classifiers(X, y, seed):
+    """Out-of-fold predictions of five classifiers, of shape (n_samples, n_members, n_labels)."""
+    models = [make_pipeline(StandardScaler(), model) for model in _classifiers(seed)]
+    return np.stack([_out_of_fold(model, X, y, seed, 2) for model in models], axis=1)
 
 
 def multilabel_scores(folder, name, seed):
-    """Eight kinds of classifier: out of fold on the training rows, and on the test rows."""
+    """Scores of eight classifiers: out of fold on the training set, and on the test set."""
     with np.load(folder / "multilabel" / f"{name}.npz") as stored:
         X, Y, X_test, Y_test = (stored[k] for k in ("X_train", "Y_train", "X_test", "Y_test"))
         names = list(map(str, stored["label_names"]))
@@ -106,9 +106,9 @@ def multilabel_scores(folder, name, seed):
         CalibratedClassifierCV(SVC(), cv=3, ensemble=False),
     ]
     train, test = [], []
-    for model in [*_unlike(seed), *more]:
+    for model in [*_classifiers(seed), *more]:
         model = make_pipeline(StandardScaler(), OneVsRestClassifier(model))
-        train.append(_held_out(model, X, Y, seed, 4))
+        train.append(_out_of_fold(model, X, Y, seed, 4))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             test.append(model.fit(X, Y).predict_proba(X_test))

@@ -1,4 +1,4 @@
-"""The networks of the training benchmark, written as users write them."""
+"""The wide and recurrent networks of the training benchmark."""
 
 from torch import nn
 
@@ -16,8 +16,8 @@ class WideNet(nn.Module):
         return self.layers(x.view(x.size(0), -1))
 
 
-class RowReader(nn.Module):
-    """An LSTM over the rows of a picture, which can't be stacked."""
+class RowLSTM(nn.Module):
+    """An LSTM over the rows of an image, which can't be stacked."""
 
     def __init__(self):
         super().__init__()

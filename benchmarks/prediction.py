@@ -1,4 +1,4 @@
-"""Predict with 16 small networks: in skens, in scikit-learn's vote, in torchensemble, in a loop."""
+"""Time the prediction of 16 small networks in skens, skorch, torchensemble and plain PyTorch."""
 
 from functools import partial
 
@@ -10,20 +10,20 @@ from skorch import NeuralNetClassifier
 
 import skens
 from benchmarks.common import (
+    BatchIndexedDataset,
     SmallNet,
     Table,
-    WholeBatches,
-    as_it_is,
-    in_turns,
-    letter_or_like,
-    run_alone,
+    identity,
+    letter_or_synthetic,
+    median_times,
+    run_module,
 )
 
 MEMBERS = 16
 VOTE, TUNED = "skorch in scikit-learn", "skorch in scikit-learn, hand-tuned"
 HAND_TUNED = {
-    "dataset": WholeBatches,
-    "iterator_valid__collate_fn": as_it_is,
+    "dataset": BatchIndexedDataset,
+    "iterator_valid__collate_fn": identity,
     "iterator_valid__batch_size": 2048,
 }
 
@@ -58,7 +58,7 @@ def with_torchensemble(modules, device):
 
 
 @torch.inference_mode()
-def in_a_loop(modules, device, X):
+def with_torch_loop(modules, device, X):
     chunks = torch.from_numpy(X).to(device).split(2048 if device == "cpu" else len(X))
     sums = [sum(module(chunk).softmax(1) for module in modules) for chunk in chunks]
     return (torch.cat(sums) / len(modules)).cpu().numpy()
@@ -70,8 +70,8 @@ def repeated(predict, X, calls):
 
 
 def measure(settings):
-    device, turns = settings.device, 3 if settings.quick else 9
-    (X, y), (X_test, _) = letter_or_like(settings.data)
+    device, n_runs = settings.device, 3 if settings.quick else 9
+    (X, y), (X_test, _) = letter_or_synthetic(settings.data)
     ensemble = with_skens(X, y, device)
     modules = [member.module_ for member in ensemble.estimators_]
     means = {
@@ -82,7 +82,7 @@ def measure(settings):
         VOTE: with_sklearn(modules, X, y, device),
         TUNED: with_sklearn(modules, X, y, device, **HAND_TUNED),
         "torchensemble": with_torchensemble(modules, device),
-        "a plain PyTorch loop": partial(in_a_loop, modules, device),
+        "a plain PyTorch loop": partial(with_torch_loop, modules, device),
     }
     expected = ensemble.predict_proba(X_test)
     errors = {name: np.abs(predict(X_test) - expected).max() for name, predict in means.items()}
@@ -90,13 +90,15 @@ def measure(settings):
         raise AssertionError(f"The predictions disagree: {errors}")
     barycenter = with_skens(X, y, device, skens.WassersteinCombiner()).predict_proba
     barycenter(X_test)
-    contenders = {"skens": means["skens"], "skens, `WassersteinCombiner`": barycenter, **means}
+    candidates = {"skens": means["skens"], "skens, `WassersteinCombiner`": barycenter, **means}
 
-    def seconds(rows, calls, turns):
-        actions = {name: partial(repeated, each, rows, calls) for name, each in contenders.items()}
-        return {name: total / calls for name, total in in_turns(actions, turns, device).items()}
+    def seconds(rows, calls, n_runs):
+        actions = {name: partial(repeated, each, rows, calls) for name, each in candidates.items()}
+        return {
+            name: total / calls for name, total in median_times(actions, n_runs, device).items()
+        }
 
-    one, many = seconds(X_test[:1], 30, turns), seconds(X_test, 1, turns // 3 + 1)
+    one, many = seconds(X_test[:1], 30, n_runs), seconds(X_test, 1, n_runs // 3 + 1)
     rows = [
         [
             name,
@@ -106,22 +108,24 @@ def measure(settings):
             f"{many[name] / many['skens']:.1f}",
             f"{errors[name]:.0e}" if name in errors and name != "skens" else "",
         ]
-        for name in contenders
+        for name in candidates
     ]
     note = (
         f"`predict_proba` of {MEMBERS} networks (16 → 64 → 64 → 26) with the same weights in every "
-        "package, averaged unless a combiner is named; medians over turns. A hand-tuned net "
-        "indexes 2,048 rows at once. The peers compute in float32, and the last two check nothing "
-        "of their input" + ("; skens computes in float64." if device == "cpu" else ".")
+        "package, averaged unless a combiner is named. Times are medians of several runs. A "
+        "hand-tuned net indexes 2,048 rows at once. The last column is the largest difference from "
+        "skens's probabilities. The baselines compute in float32, and the last two don't validate "
+        "their input" + ("; skens computes in float64." if device == "cpu" else ".")
     )
     count = f"{len(X_test):,} rows"
-    columns = ["", "One row, ms", "Times skens's", f"{count}, ms", "Times skens's", "Difference"]
+    relative = "Time relative to skens"
+    columns = ["", "One row, ms", relative, f"{count}, ms", relative, "Difference"]
     ratios = {
-        f"Predict {label}, against skorch at its best": min(own[VOTE], own[TUNED]) / own["skens"]
-        for label, own in (("one row", one), (count, many))
+        f"Predict {label}, against the faster skorch": min(t[VOTE], t[TUNED]) / t["skens"]
+        for label, t in (("one row", one), (count, many))
     }
     return [Table(f"{MEMBERS} small networks", note, columns, rows, ratios)]
 
 
 if __name__ == "__main__":
-    run_alone(measure, __doc__)
+    run_module(measure, __doc__)

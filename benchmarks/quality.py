@@ -1,4 +1,4 @@
-"""How well the combiners predict, beside the best member and the strongest other baseline."""
+"""How well the combiners predict, compared with the best member and with stacking."""
 
 import argparse
 import warnings
@@ -29,7 +29,7 @@ TEST = slice(2000, None)  # of the Letter rows that no member saw; those before 
 
 
 def scores(proba, y):
-    """Accuracy and log loss, for labels that count from 0."""
+    """Accuracy and log loss, for labels from 0 to n_labels - 1."""
     proba = proba / proba.sum(axis=1, keepdims=True)
     return np.mean(proba.argmax(axis=1) == y), -np.log(proba[range(len(y)), y].clip(1e-15)).mean()
 
@@ -46,25 +46,25 @@ def report(title, columns, results):
         row(name, *(f"{mean:.3f} ± {spread:.3f}" for mean, spread in cells))
 
 
-def spread_out(model, X, n_labels):
+def proba_for_all_labels(model, X, n_labels):
     proba = np.full((len(X), n_labels), 1e-4)  # for a label that the model never saw
     proba[:, model.classes_] = model.predict_proba(X)
     return proba
 
 
 def stacker(X, y, n_labels, *, binary=False):
-    """Logistic regression, with its penalty and its inputs' scale chosen by cross-validation."""
+    """Logistic regression, with its penalty and input transform chosen by cross-validation."""
     scale = (lambda p: logit(p.clip(1e-4, 1 - 1e-4))) if binary else (lambda p: np.log(p + 1e-4))
     search = GridSearchCV(
         Pipeline([("scale", None), ("model", LogisticRegression(max_iter=300))]),
         {"scale": ["passthrough", FunctionTransformer(scale)], "model__C": np.logspace(-3, 3, 7)},
-        scoring=lambda model, X, y: -scores(spread_out(model, X, n_labels), y)[1],
+        scoring=lambda model, X, y: -scores(proba_for_all_labels(model, X, n_labels), y)[1],
         cv=KFold(5, shuffle=True, random_state=0),
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         search.fit(X, y)
-    return lambda X: spread_out(search, X, n_labels)
+    return lambda X: proba_for_all_labels(search, X, n_labels)
 
 
 def label_sets(options):
@@ -74,18 +74,20 @@ def label_sets(options):
         X, y = np.hstack(proba), codes(letters)
         cost = [*map(costs.from_mapping, mappings), None]
         pool = np.random.default_rng(seed).permutation(TEST.start)
-        found = {"the fine member": proba[-1][TEST]}
+        preds = {"the fine member": proba[-1][TEST]}
         for name, Combiner in COMBINERS.items():
-            found[f"{name}, no labels"] = Combiner(cost=cost).fit(X).transform(X[TEST])
+            preds[f"{name}, untuned"] = Combiner(cost=cost).fit(X).transform(X[TEST])
         for name, Combiner in COMBINERS.items():
             tuned = Combiner(cost=cost, tune=True).fit(X[pool[:100]], letters[pool[:100]])
-            found[f"{name}, tuned on 100 rows"] = tuned.transform(X[TEST])
-        found["logistic stacker on 300 rows"] = stacker(X[pool[:300]], y[pool[:300]], 26)(X[TEST])
+            preds[f"{name}, tuned on 100 samples"] = tuned.transform(X[TEST])
+        preds["logistic stacker on 300 samples"] = stacker(X[pool[:300]], y[pool[:300]], 26)(
+            X[TEST]
+        )
         learned = WassersteinCombiner(member_sizes=[6] * 4 + [26], learn_cost=True, tune=True)
         learned.fit(X[pool[:300]], letters[pool[:300]])
-        found["barycenter, costs learned and tuned on 300 rows"] = learned.transform(X[TEST])
-        for name, own in found.items():
-            results[name].append(scores(own, y[TEST]))
+        preds["barycenter, costs learned and tuned on 300 samples"] = learned.transform(X[TEST])
+        for name, predicted in preds.items():
+            results[name].append(scores(predicted, y[TEST]))
     report("Four coarse members and a weak fine one", ["Accuracy", "Log loss"], results)
 
 
@@ -101,20 +103,20 @@ def attributes(options):
             p = p[TEST].astype(np.float64).clip(1e-7, 1 - 1e-7)
             return softmax(np.log(p) @ has + np.log1p(-p) @ (1 - has), axis=1)
 
-        found = {
+        preds = {
             "the better member, Kᵀμ": max(
                 (p[TEST] @ (has / has.sum(axis=0)) for p in proba), key=lambda p: scores(p, y)[0]
             )
         }
         for name, Combiner in COMBINERS.items():
-            found[f"{name}, kernel"] = Combiner(kernel=kernel).fit(X).transform(X[TEST])
-        found["Bernoulli likelihood on the mean scores"] = bernoulli(np.mean(proba, axis=0))
+            preds[f"{name}, kernel"] = Combiner(kernel=kernel).fit(X).transform(X[TEST])
+        preds["Bernoulli likelihood on the mean scores"] = bernoulli(np.mean(proba, axis=0))
         combiner = WassersteinCombiner(kernel=likelihood).fit(X)
-        found["barycenter, `likelihood=True`"] = combiner.transform(X[TEST])
+        preds["barycenter, `likelihood=True`"] = combiner.transform(X[TEST])
         combiner.set_params(tune=True).fit(X[:300], letters[:300])
-        found["the same, tuned on 300 rows"] = combiner.transform(X[TEST])
-        for name, own in found.items():
-            results[name].append(scores(own, y))
+        preds["the same, tuned on 300 samples"] = combiner.transform(X[TEST])
+        for name, predicted in preds.items():
+            results[name].append(scores(predicted, y))
     report("Two attribute networks", ["Accuracy", "Log loss"], results)
 
 
@@ -141,7 +143,7 @@ def embed(names):
     tokenizer, encoder = AutoTokenizer.from_pretrained(model), AutoModel.from_pretrained(model)
     with torch.inference_mode():
         states = (encoder(**tokenizer(name, return_tensors="pt"))[0] for name in names)
-        return np.stack([own[0].mean(0).numpy() for own in states])
+        return np.stack([state[0].mean(0).numpy() for state in states])
 
 
 def multilabel(options):
@@ -158,18 +160,18 @@ def multilabel(options):
             combiners |= {
                 f"barycenter, {k}": WassersteinCombiner(cost=c) for k, c in relations.items()
             }
-            best = max(range(8), key=lambda at: average_precision_score(Y_test, X_test[:, at]))
-            found = {"the best member": X_test[:, best]}
+            best = max(range(8), key=lambda i: average_precision_score(Y_test, X_test[:, i]))
+            preds = {"the best member": X_test[:, best]}
             for tune, suffix in ((False, ""), (True, ", tuned")):
                 for kind, combiner in combiners.items():
-                    found[kind + suffix] = (
+                    preds[kind + suffix] = (
                         combiner.set_params(tune=tune).fit(X, Y).transform(X_test)
                     )
             flat, flat_test = X.reshape(len(X), -1), X_test.reshape(len(X_test), -1)
             stacked = [stacker(flat, column, 2, binary=True)(flat_test)[:, 1] for column in Y.T]
-            found["a logistic stacker per label"] = np.column_stack(stacked)
-            for kind, own in found.items():
-                results[kind][run].append(100 * average_precision_score(Y_test, own))
+            preds["a logistic stacker per label"] = np.column_stack(stacked)
+            for kind, predicted in preds.items():
+                results[kind][run].append(100 * average_precision_score(Y_test, predicted))
     report("Mean average precision, %", ["scene", "emotions"], results)
 
 
@@ -187,12 +189,12 @@ def stored_tables(options):
         images, y = load_fashion(options.fashion)[1]
         tables["Fashion-MNIST"] = images[:5000].reshape(5000, -1), y[:5000]
     for name, (X, y) in tables.items():
-        yield name, options.cached(members.unlike_classifiers)(X, y, 0), y
+        yield name, options.cached(members.diverse_classifiers)(X, y, 0), y
 
 
 def stored(options):
     baselines = ["Best member", "Arithmetic", "Geometric", "Stacker"]
-    header("Log loss", "Rows", *baselines, *(f"Tuned {name}" for name in COMBINERS))
+    header("Log loss", "Tuning samples", *baselines, *(f"Tuned {name}" for name in COMBINERS))
     ratios = []
     for name, proba, y in stored_tables(options):
         n_labels, X = proba.shape[2], proba.reshape(len(y), -1)
@@ -200,7 +202,7 @@ def stored(options):
             runs = []
             for seed in options.seeds:
                 given, test = np.split(np.random.default_rng(seed).permutation(len(y)), [size])
-                found = [
+                preds = [
                     min(proba[test].swapaxes(0, 1), key=lambda p, y=y[test]: scores(p, y)[1]),
                     ArithmeticCombiner().fit_transform(proba[test]),
                     GeometricCombiner().fit_transform(proba[test]),
@@ -208,8 +210,8 @@ def stored(options):
                 ]
                 for Combiner in COMBINERS.values():
                     tuned = Combiner(classes=range(n_labels), tune=True).fit(X[given], y[given])
-                    found.append(tuned.transform(X[test]))
-                runs.append([scores(own, y[test])[1] for own in found])
+                    preds.append(tuned.transform(X[test]))
+                runs.append([scores(predicted, y[test])[1] for predicted in preds])
             losses = np.mean(runs, axis=0)
             ratios.append(losses[4:] / losses[1:4].min())
             tuned = (f"{x:.3f} ({r - 1:+.0%})" for x, r in zip(losses[4:], ratios[-1], strict=True))
@@ -221,26 +223,26 @@ def stored(options):
 def bad_member(options):
     results = defaultdict(lambda: [[] for _ in options.seeds])
     for run, seed in enumerate(options.seeds):
-        proba, y = options.cached(members.like_members)(options.data, seed)
+        proba, y = options.cached(members.network_ensemble)(options.data, seed)
         proba, y, rng = proba[TEST].copy(), codes(y)[TEST], np.random.default_rng(seed)
-        sound = proba[:, 0].copy()
+        original = proba[:, 0].copy()
         faults = {
-            "None": sound,
-            "Labels shuffled": sound[:, rng.permutation(26)],
-            "Rows shuffled": rng.permutation(sound),
+            "None": original,
+            "Labels shuffled": original[:, rng.permutation(26)],
+            "Samples shuffled": rng.permutation(original),
             "Confident noise": rng.dirichlet(np.full(26, 0.1), len(y)),
             "Flat noise": rng.dirichlet(np.ones(26), len(y)),
         }
         for faulty in faults.values():
             proba[:, 0] = faulty
-            found = {"the best member": min(proba.swapaxes(0, 1), key=lambda p: scores(p, y)[1])}
-            found |= {name: Combiner().fit_transform(proba) for name, Combiner in COMBINERS.items()}
-            found["barycenter, `max_iter=50`"] = WassersteinCombiner(max_iter=50).fit_transform(
+            preds = {"the best member": min(proba.swapaxes(0, 1), key=lambda p: scores(p, y)[1])}
+            preds |= {name: Combiner().fit_transform(proba) for name, Combiner in COMBINERS.items()}
+            preds["barycenter, `max_iter=50`"] = WassersteinCombiner(max_iter=50).fit_transform(
                 proba
             )
-            found["median of each label"] = np.median(proba, axis=1)
-            for name, own in found.items():
-                results[name][run].append(scores(own, y)[1])
+            preds["median of each label"] = np.median(proba, axis=1)
+            for name, predicted in preds.items():
+                results[name][run].append(scores(predicted, y)[1])
     report("Log loss, by the fault of one member", list(faults), results)
 
 
@@ -255,7 +257,7 @@ if __name__ == "__main__":
     parser.add_argument("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12, 13, 14])
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--cache", help="a folder in which to keep the members' predictions")
+    parser.add_argument("--cache", help="a folder in which to cache the members' predictions")
     options = parser.parse_args()
     options.cached = Memory(options.cache, verbose=0).cache
     describe_machine()

@@ -1,6 +1,6 @@
-"""Keep the results of several machines in one file, and write the manual's page from it.
+"""Store benchmark results from several machines in one file, and write the manual's page from it.
 
-A result is one module's tables on one kind of device, with the machine and command behind them.
+A result is one module's tables on one kind of device, with the machine and command used.
 """
 
 import json
@@ -22,13 +22,13 @@ def save(results, path):
 
 
 def merged(old, new):
-    """The results of both in the page's order. A new one replaces its own module's and device's."""
+    """Merge results in page order. A new result replaces that of the same module and device."""
     results = {(each["module"], each["device"]): each for each in (*old, *new)}
     return [results[key] for key in sorted(results, key=lambda k: (MODULES.index(k[0]), k[1]))]
 
 
 def section(result):
-    """One result as Markdown."""
+    """Format one result as Markdown."""
     origin = f"`{result['command']}` on {result['machine']}."
     return "\n".join(
         [
@@ -45,18 +45,18 @@ def publish(new, page):
     results = merged(load(stored) if stored.exists() else [], new)
     text = page.read_text("utf-8")
     for module in dict.fromkeys(result["module"] for result in new):
-        own = "\n".join(section(result) for result in results if result["module"] == module)
+        sections = "\n".join(section(result) for result in results if result["module"] == module)
         begin, end = f"<!-- begin {module} -->", f"<!-- end {module} -->"
         if not (marked := re.search(f"{begin}.*?{end}", text, re.DOTALL)):
             raise ValueError(f"{page} has no place for {module}. Add the lines {begin} and {end}.")
-        text = f"{text[: marked.start()]}{begin}\n\n{own}\n{end}{text[marked.end() :]}"
+        text = f"{text[: marked.start()]}{begin}\n\n{sections}\n{end}{text[marked.end() :]}"
     _plot(results, page.with_suffix(".png"))
     save(results, stored)
     page.write_text(text, "utf-8")
 
 
 def _plot(results, path):
-    """A bar for each headline ratio, and a panel for each device."""
+    """Plot a bar for each speed-up, with a panel for each device."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
@@ -77,20 +77,20 @@ def _plot(results, path):
     column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
     for axes, device in zip(column, sorted(panels), strict=True):
         labels, values, colours = zip(*panels[device], strict=True)
-        places = range(len(values))
-        axes.barh(places, [value - 1 for value in values], 0.65, left=1, color=colours)
-        for place, value in zip(places, values, strict=True):
+        positions = range(len(values))
+        axes.barh(positions, [value - 1 for value in values], 0.65, left=1, color=colours)
+        for position, value in zip(positions, values, strict=True):
             digits = 0 if value >= 10 else 1 if value >= 1.5 else 2
-            axes.text(max(value, 1) * 1.05, place, _times(f"{value:,.{digits}f}"), va="center")
+            axes.text(max(value, 1) * 1.05, position, _times(f"{value:,.{digits}f}"), va="center")
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(xscale="log", xlim=(low, high), ylim=(len(values) - 0.4, -0.6))
         axes.set_xticks(ticks, [_times(f"{tick:,g}") for tick in ticks])
-        axes.set_yticks(places, labels)
+        axes.set_yticks(positions, labels)
         axes.set_title(_DEVICES[device], loc="left", fontweight="bold")
         axes.minorticks_off()
         axes.tick_params(left=False)
         axes.spines[["top", "right", "left"]].set_visible(False)
-    column[-1].set_xlabel("How many times faster skens is (logarithmic)")
+    column[-1].set_xlabel("Speed-up of skens (log scale)")
     figure.legend(handles=legend.values(), loc="outside upper right", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 

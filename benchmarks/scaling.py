@@ -1,4 +1,4 @@
-"""How time and memory grow with the rows and the members, and what `import skens` costs."""
+"""How time and memory grow with the rows and the members, and the time of `import skens`."""
 
 import multiprocessing
 import resource
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import skens
-from benchmarks.common import SmallNet, Table, in_turns, letter_or_like, run_alone
+from benchmarks.common import SmallNet, Table, letter_or_synthetic, median_times, run_module
 
 MEMBERS, EPOCHS = 8, 2
 DEPENDENCIES = "joblib, numpy, ot, scipy, sklearn, skorch, threadpoolctl, torch"
@@ -30,17 +30,17 @@ def fit(X, y, n_members, device):
 
 
 def warm_up(X, y, device):
-    """Load what is loaded on first use."""
+    """Trigger lazy imports and caches, so that they are not measured."""
     fit(X, y, 2, device).predict(X)
 
 
-def prepare(work, n_rows, n_members, settings):
-    """The action to measure, and the bytes of its input and output."""
-    (X, y), _ = letter_or_like(settings.data)
+def prepare(method, n_rows, n_members, settings):
+    """Return the action to measure, and the size of its input and output in bytes."""
+    (X, y), _ = letter_or_synthetic(settings.data)
     ensemble = fit(X[:1000], y[:1000], n_members, settings.device)
     picks = np.arange(n_rows) % len(X)
     X, y = X[picks], y[picks]
-    if work == "predict_proba":
+    if method == "predict_proba":
         output = n_rows * ensemble.predict_proba(X[:1]).nbytes
         return partial(ensemble.predict_proba, X), X.nbytes + output
     weights = sum(w.nbytes for net in ensemble.estimators_ for w in net.module_.parameters())
@@ -49,7 +49,7 @@ def prepare(work, n_rows, n_members, settings):
 
 
 def growth_of_process(action, X, y):
-    """The bytes by which the action raises the peak of this process, which must be a new one."""
+    """Return the action's increase in peak resident memory, in bytes. Needs a new process."""
     warm_up(X, y, "cpu")
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     action()
@@ -67,11 +67,11 @@ def growth_on_gpu(action, device):
 def growth(settings):
     n_rows, device = 4000 if settings.quick else 16000, settings.device
     sizes = [(n_rows, MEMBERS), (10 * n_rows, MEMBERS), (n_rows, 10 * MEMBERS)]
-    cases = [(work, *size, settings) for work in ("fit", "predict_proba") for size in sizes]
-    actions, held = zip(*(prepare(*case) for case in cases), strict=True)
-    seconds = in_turns(dict(enumerate(actions)), 1 if settings.quick else 3, device)
+    cases = [(method, *size, settings) for method in ("fit", "predict_proba") for size in sizes]
+    actions, io_bytes = zip(*(prepare(*case) for case in cases), strict=True)
+    seconds = median_times(dict(enumerate(actions)), 1 if settings.quick else 3, device)
     if device == "cpu":
-        few = [part[:300] for part in letter_or_like(settings.data)[0]]
+        few = [part[:300] for part in letter_or_synthetic(settings.data)[0]]
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["benchmarks.scaling"])
         with context.Pool(1, maxtasksperchild=1) as pool:
@@ -80,19 +80,20 @@ def growth(settings):
         peaks = [growth_on_gpu(action, device) for action in actions]
     rows = [
         [
-            *(f"`{work}`", f"{rows:,}", str(members), f"{seconds[index]:.2f}"),
+            *(f"`{method}`", f"{rows:,}", str(members), f"{seconds[index]:.2f}"),
             f"{seconds[index] / seconds[index - index % len(sizes)]:.1f}",
-            *(f"{count / 1e6:.1f}" for count in (held[index], peaks[index])),
+            *(f"{count / 1e6:.1f}" for count in (io_bytes[index], peaks[index])),
         ]
-        for index, (work, rows, members, _) in enumerate(cases)
+        for index, (method, rows, members, _) in enumerate(cases)
     ]
     memory = "a new process's peak resident memory" if device == "cpu" else "the GPU's peak memory"
     note = (
-        f"A vote of networks (16 → 64 → 64 → 26) trained for {EPOCHS} epochs in batches of 128. "
-        f"Memory is the rise in {memory} during the call, with the output. A fit's output is the "
-        "members' weights and optimizer states."
+        f"A `VotingClassifier` of MLPs (16 → 64 → 64 → 26), trained for {EPOCHS} epochs with a "
+        f"batch size of 128. Memory is the increase in {memory} during the call, including the "
+        "output. The output of `fit` is the members' weights and optimizer states."
     )
-    columns = ["", "Rows", "Members", "Seconds", "Growth", "Input and output, MB", "Memory, MB"]
+    columns = ["", "Rows", "Members", "Seconds", "Relative time"]
+    columns += ["Input and output, MB", "Memory, MB"]
     return Table("Ten times the rows, ten times the members", note, columns, rows, {})
 
 
@@ -101,8 +102,8 @@ def import_time(settings):
     runs = [subprocess.check_output(command).split() for _ in range(1 if settings.quick else 3)]
     theirs, ours = np.median(np.array(runs, dtype=float), axis=0)
     note = (
-        f"A new interpreter runs `import {DEPENDENCIES}`, and then `import skens`, which is "
-        "charged with any further part of those packages that it loads."
+        f"A new interpreter runs `import {DEPENDENCIES}`, and then `import skens`. The time for "
+        "skens includes any further submodules of those packages that it loads."
     )
     rows = [[f"{theirs:.2f}", f"{ours:.2f}", f"{ours / theirs:.1%}"]]
     return Table("Import", note, ["Dependencies, seconds", "skens, seconds", "Added"], rows, {})
@@ -114,4 +115,4 @@ def measure(settings):
 
 
 if __name__ == "__main__":
-    run_alone(measure, __doc__)
+    run_module(measure, __doc__)

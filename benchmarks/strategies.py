@@ -1,4 +1,4 @@
-"""Each strategy beside torchensemble's, with the same network and budget, over three seeds."""
+"""Each strategy against torchensemble, with the same network and budget, over three seeds."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from benchmarks.common import (
 )
 
 MEMBERS, BATCH, LR, EPSILON = 5, 128, 0.003, 0.03
-# For each strategy: our settings, and the arguments of torchensemble's fit that mean the same.
+# For each strategy: skens's parameters, and the equivalent arguments of torchensemble's fit.
 STRATEGIES = {
     "Voting": ({}, {}),
     "Bagging": ({}, {}),
@@ -64,7 +64,7 @@ def with_torchensemble(strategy, module, train, epochs, seed):
 
 
 def accuracy_under_fgsm(modules, X, y):
-    """The accuracy of a vote, after one gradient-sign step against the vote's own loss."""
+    """Return the accuracy of a voting ensemble after one FGSM step against its loss."""
 
     def vote(x):
         return torch.stack([module.eval()(x).softmax(1) for module in modules]).mean(0)
@@ -80,11 +80,12 @@ def accuracy_under_fgsm(modules, X, y):
 def cells(fit, test, seeds, attack):
     results, attacked = [], []
     for seed in range(seeds):
-        model, _ = timed(lambda seed=seed: fit(seed))  # which also quiets the peer
-        ours = hasattr(model, "predict_proba")
-        results.append(quality((model.predict_proba if ours else model.predict)(test[0]), test[1]))
+        model, _ = timed(lambda seed=seed: fit(seed))  # which also silences torchensemble
+        is_skens = hasattr(model, "predict_proba")
+        predict_proba = model.predict_proba if is_skens else model.predict
+        results.append(quality(predict_proba(test[0]), test[1]))
         if attack:
-            modules = [member.module_ if ours else member for member in model.estimators_]
+            modules = [member.module_ if is_skens else member for member in model.estimators_]
             attacked.append(accuracy_under_fgsm(modules, *test))
     mean, spread = np.mean(results, axis=0), np.std(results, axis=0, ddof=1)
     found = [f"{mean[i]:.3f} ± {spread[i]:.3f}" for i in range(2)]
@@ -92,7 +93,7 @@ def cells(fit, test, seeds, attack):
 
 
 def compare(title, module, train, test, epochs, options):
-    header(title, "Accuracy", "Log loss", "torchensemble: accuracy", "Log loss")
+    header(title, "skens: accuracy", "Log loss", "torchensemble: accuracy", "Log loss")
     single, _ = cells(
         lambda seed: with_skens("Voting", module, train, epochs, seed, 1),
         test,
@@ -104,13 +105,13 @@ def compare(title, module, train, test, epochs, options):
     for name in options.strategies:
         attack, found = name in ("Voting", "AdversarialTraining"), []
         for fit in (with_skens, with_torchensemble)[: 1 + (STRATEGIES[name][1] is not None)]:
-            own, attacked = cells(
+            scores, attacked = cells(
                 lambda seed, fit=fit, name=name: fit(name, module, train, epochs, seed),
                 test,
                 options.seeds,
                 attack,
             )
-            found += own
+            found += scores
             if attack:
                 under_attack.setdefault(name, []).append(attacked)
         row(name, *found, *[""] * (4 - len(found)))

@@ -1,36 +1,36 @@
-"""The tables of the benchmark, their splits, and the error of a prediction."""
+"""The datasets of the benchmark, their splits, and the error of a prediction."""
 
 import numpy as np
 import pandas as pd
 
-# No setting was chosen on these: about a third of the tables of each task.
-UNSEEN = (
+# Not used to choose any default: about a third of the datasets of each task.
+HELD_OUT_DATASETS = (
     *("bank_marketing", "spambase", "beps_vote", "chem97"),
     *("ames", "sacramento", "gss_income", "college"),
 )
 TEST_FOLDS, VALIDATION_FOLDS = (0, 1, 2), (3, 4)
-_MOST_SCORED_ROWS = 10_000
+_MAX_TEST_ROWS = 10_000
 
 
 def read_index(folder):
-    """The task and size of each table, by name."""
+    """The task and size of each dataset, by name."""
     return pd.read_csv(folder / "tables" / "index.csv", index_col="name")
 
 
-def split(folder, name, fold, most_rows=3000):
-    """(X, y, X_test, classify) and the scored rows' targets. Ordinal targets count as classes."""
+def split(folder, name, fold, max_rows=3000):
+    """Return (X, y, X_test, classify) and y_test. Ordinal targets are treated as classes."""
     X = pd.read_csv(folder / "tables" / f"{name}.csv.gz")
     y = X.pop(X.columns[-1]).to_numpy()
     classify = read_index(folder).task[name] != "regression"
     y = np.unique(y, return_inverse=True)[1] if classify else y.astype(float)
     rows = np.random.default_rng(0).permutation(len(y))
-    scored = rows[fold::5][:_MOST_SCORED_ROWS]
-    train = np.random.default_rng(fold).permutation(np.setdiff1d(rows, rows[fold::5]))[:most_rows]
-    if classify:  # boosting's hold-out needs two rows of each class
+    test = rows[fold::5][:_MAX_TEST_ROWS]
+    train = np.random.default_rng(fold).permutation(np.setdiff1d(rows, rows[fold::5]))[:max_rows]
+    if classify:  # boosting's validation split needs two rows of each class
         classes = np.flatnonzero(np.bincount(y[train]) > 1)
-        train, scored = train[np.isin(y[train], classes)], scored[np.isin(y[scored], classes)]
+        train, test = train[np.isin(y[train], classes)], test[np.isin(y[test], classes)]
         y = np.searchsorted(classes, y)
-    return (X.iloc[train], y[train], X.iloc[scored], classify), y[scored]
+    return (X.iloc[train], y[train], X.iloc[test], classify), y[test]
 
 
 def error(prediction, y):

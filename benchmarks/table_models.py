@@ -38,7 +38,7 @@ def predicted(model, X, classify):
     return model.predict_proba(X) if classify else model.predict(X)
 
 
-def ours(X, y, X_test, classify, seed):
+def with_skens(X, y, X_test, classify, seed):
     import skens
 
     model = (skens.VotingClassifier if classify else skens.VotingRegressor)(random_state=seed)
@@ -46,7 +46,7 @@ def ours(X, y, X_test, classify, seed):
 
 
 def boosting(X, y, X_test, classify, seed):
-    """Early stopping, and native categories; target encoding beyond their 255 levels."""
+    """Early stopping, and native categories; target encoding above 255 categories."""
     many = [name for name in text_columns(X) if X[name].nunique() > 255]
     X, X_test = as_categories(X, X_test, [name for name in text_columns(X) if name not in many])
     encoder = TargetEncoder(target_type="auto" if classify else "continuous")
@@ -80,7 +80,7 @@ def lightgbm(X, y, X_test, classify, seed):
     import lightgbm
 
     X, X_test = (
-        frame.set_axis(range(X.shape[1]), axis=1)  # it refuses some characters in names
+        frame.set_axis(range(X.shape[1]), axis=1)  # LightGBM rejects some characters in names
         for frame in as_categories(X, X_test, text_columns(X))
     )
     settings = {"objective": "l2", "learning_rate": 0.05, "feature_fraction": 0.8}
@@ -99,7 +99,7 @@ def lightgbm(X, y, X_test, classify, seed):
 
 
 def catboost(X, y, X_test, classify, seed):
-    """Its defaults."""
+    """CatBoost with its defaults."""
     import catboost
 
     names = text_columns(X)
@@ -110,7 +110,7 @@ def catboost(X, y, X_test, classify, seed):
 
 
 def realmlp(X, y, X_test, classify, seed):
-    """One net with the tuned defaults, stopped by log loss and without label smoothing."""
+    """One net with the tuned defaults, early stopping on log loss, and no label smoothing."""
     import pytabkit
 
     names = text_columns(X)
@@ -141,7 +141,7 @@ def tabm(X, y, X_test, classify, seed):
     coder = OrdinalEncoder(
         handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-1
     )
-    levels = [len(own) + 1 for own in coder.fit(X[texts]).categories_] if texts else []
+    levels = [len(values) + 1 for values in coder.fit(X[texts]).categories_] if texts else []
 
     def tensors(frame):
         codes = torch.tensor(coder.transform(frame[texts]) + 1).long() if texts else None
@@ -197,10 +197,10 @@ def tabm(X, y, X_test, classify, seed):
     return predict(tensors(X_test), torch.arange(len(X_test))).double().numpy() * scale + mean
 
 
-PEER = "HistGradientBoosting"
+BASELINE = "HistGradientBoosting"
 MODELS = {
-    "skens": ours,
-    PEER: boosting,
+    "skens": with_skens,
+    BASELINE: boosting,
     "Linear": linear,
     "LightGBM": lightgbm,
     "CatBoost": catboost,

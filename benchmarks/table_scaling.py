@@ -16,12 +16,12 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from benchmarks.common import describe_machine, header, in_turns, row
+from benchmarks.common import describe_machine, header, median_times, row
 from skens import NetClassifier, VotingClassifier
 
 
 def mixed_table(n_rows, n_numbers=38, levels=(3, 3, 5, 5, 8, 12, 20, 30, 200, 5000)):
-    """Numbers with gaps, text categories, a date as text and an id; and two classes."""
+    """Return X (numbers with NaN, categories, a date as text, an id) and a binary y."""
     rng = np.random.default_rng(0)
     columns = {f"n{i}": rng.standard_normal(n_rows, np.float32) for i in range(n_numbers)}
     score = np.sin(2 * columns["n0"]) + columns["n1"] * columns["n2"]
@@ -42,7 +42,7 @@ def megabytes(field):
 
 def growth(sizes):
     torch.set_num_threads(1)
-    header("Rows", "CPU seconds", "For 1,000 rows", "Out-of-fold accuracy")
+    header("Rows", "CPU seconds", "Seconds per 1,000 rows", "Out-of-fold accuracy")
     for n_rows in sizes:
         X, y = mixed_table(n_rows)
         start = time.process_time()
@@ -52,11 +52,11 @@ def growth(sizes):
 
 
 def memory_of_fit(n_rows):
-    """The process's megabytes before a fit that is cut to one epoch, and at its peak (on Linux)."""
+    """Return the resident MB before a one-epoch fit, and at its peak. Linux only."""
     torch.set_num_threads(1)
-    VotingClassifier(n_estimators=2).fit(*mixed_table(200))  # for what it imports
+    VotingClassifier(n_estimators=2).fit(*mixed_table(200))  # trigger lazy imports
     X, y = mixed_table(n_rows)
-    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    Path("/proc/self/clear_refs").write_text("5")  # reset the peak
     before = megabytes("VmRSS")
     with mock.patch("skens.nets._defaults.epochs", return_value=1):
         VotingClassifier(random_state=0).fit(X, y)
@@ -79,17 +79,17 @@ def one_row():
         (OneHotEncoder(handle_unknown="ignore", sparse_output=False), texts),
         remainder=make_pipeline(SimpleImputer(), StandardScaler()),
     )
-    by_hand = make_pipeline(columns, VotingClassifier(NetClassifier(encode=False))).fit(X, y)
+    pipeline = make_pipeline(columns, VotingClassifier(NetClassifier(encode=False))).fit(X, y)
     raw, frame, record = VotingClassifier().fit(X, y), X[:1], X.iloc[0].to_dict()
     actions = {
-        "A `ColumnTransformer` before nets with `encode=False`": lambda: by_hand.predict(frame),
+        "A `ColumnTransformer` before nets with `encode=False`": lambda: pipeline.predict(frame),
         "The raw row, as a data frame": lambda: raw.predict(frame),
         "The raw row, as a dict": lambda: raw.predict(record),
     }
-    seconds = in_turns(actions, 200)
+    seconds = median_times(actions, 200)
     header(f"One row of {X.shape[1]} columns", "Milliseconds", "Relative")
-    for name, own in seconds.items():
-        row(name, f"{1000 * own:.1f}", f"{own / next(iter(seconds.values())):.2f}")
+    for name, elapsed in seconds.items():
+        row(name, f"{1000 * elapsed:.1f}", f"{elapsed / next(iter(seconds.values())):.2f}")
 
 
 if __name__ == "__main__":

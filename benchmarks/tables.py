@@ -1,6 +1,6 @@
-"""The default ensemble beside other models on raw tables: error, and CPU time on one thread.
+"""The default ensemble against other models on raw tables: error, and CPU time on one thread.
 
-Each measurement is followed at once by one of HistGradientBoosting, to which it is related.
+HistGradientBoosting is run right after each model, and results are relative to that run.
 """
 
 import time
@@ -12,14 +12,14 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.common import arguments, describe_machine, header, row
-from benchmarks.table_data import TEST_FOLDS, UNSEEN, error, read_index, split
-from benchmarks.table_models import MODELS, PEER
+from benchmarks.table_data import HELD_OUT_DATASETS, TEST_FOLDS, error, read_index, split
+from benchmarks.table_models import BASELINE, MODELS
 
-OTHERS = [name for name in MODELS if name != PEER]
+OTHERS = [name for name in MODELS if name != BASELINE]
 KEY = ["size", "model", "table", "split"]
-FIGURES = ["error", "seconds", "peer_error", "peer_seconds"]
-_MOST_ROWS = {"small": 3000, "full": None}
-_LARGE = 15_000  # rows, from which a table is also run at full size
+METRICS = ["error", "seconds", "baseline_error", "baseline_seconds"]
+_MAX_ROWS = {"small": 3000, "full": None}
+_LARGE = 15_000  # datasets with at least this many rows are also run at full size
 
 
 def measure(model, task, y_test, seed):
@@ -32,51 +32,52 @@ def measure(model, task, y_test, seed):
 
 
 def run(options, results):
-    """Measure what `results` lacks."""
+    """Run the measurements that are missing from `results`."""
     index = read_index(options.data)
     names = index.index if options.size == "small" else index.index[index.rows >= _LARGE]
-    for model in options.models:  # once for what it imports
+    for model in options.models:  # trigger lazy imports
         measure(model, *split(options.data, index.rows.idxmin(), 0, 200), 0)
     for fold in TEST_FOLDS[: options.splits]:
         for name in names:
-            task = split(options.data, name, fold, _MOST_ROWS[options.size])
+            task = split(options.data, name, fold, _MAX_ROWS[options.size])
             for model in options.models:
                 key = [options.size, model, name, fold]
                 if (results[KEY] == key).all(axis=1).any():
                     continue
-                figures = [*measure(model, *task, fold), *measure(PEER, *task, fold)]
-                results.loc[len(results)] = [*key, *figures]
+                metrics = [*measure(model, *task, fold), *measure(BASELINE, *task, fold)]
+                results.loc[len(results)] = [*key, *metrics]
                 if options.results:
                     results.to_csv(options.results, index=False, float_format="%.5g")
 
 
 def by_table(results):
-    """The error over the peer's, by table and model, from their means over the splits."""
-    means = results.groupby(["table", "model"])[FIGURES].mean()
-    ratios = (means.error / means.peer_error).unstack()
+    """Return the mean error over the splits relative to the baseline's, by dataset and model."""
+    means = results.groupby(["table", "model"])[METRICS].mean()
+    ratios = (means.error / means.baseline_error).unstack()
     return ratios[[name for name in OTHERS if name in ratios]]
 
 
 def summary(results):
-    ratios, totals = by_table(results), results.groupby("model")[FIGURES].sum()
-    unseen = ratios.index.isin(UNSEEN)
+    ratios, totals = by_table(results), results.groupby("model")[METRICS].sum()
+    unseen = ratios.index.isin(HELD_OUT_DATASETS)
     return pd.DataFrame(
         {
-            "Tables": ratios.count(),
+            "Datasets": ratios.count(),
             "Splits": results.groupby("model").split.nunique(),
             "Median error": ratios.median(),
-            "Development tables": ratios[~unseen].median(),
-            "Other tables": ratios[unseen].median(),
-            "Within 5% or better": (ratios <= 1.05).sum(),
-            "CPU time": totals.seconds / totals.peer_seconds,
+            "Median, development datasets": ratios[~unseen].median(),
+            "Median, other datasets": ratios[unseen].median(),
+            "Datasets with error ≤ 1.05": (ratios <= 1.05).sum(),
+            "CPU time": totals.seconds / totals.baseline_seconds,
         }
     ).loc[ratios.columns]
 
 
 def report(results):
-    for size, own in results.groupby("size", sort=False):
-        print(f"\n## {size.capitalize()}: {PEER} takes {own.peer_seconds.mean():.2f} s a table")
-        table, ratios = summary(own), by_table(own)
+    for size, group in results.groupby("size", sort=False):
+        mean_seconds = group.baseline_seconds.mean()
+        print(f"\n## {size.capitalize()}: {BASELINE} takes {mean_seconds:.2f} s per dataset")
+        table, ratios = summary(group), by_table(group)
         header("Model", *table)
         for name, *counts, median, seen, unseen, close, seconds in table.itertuples():
             row(
@@ -86,27 +87,30 @@ def report(results):
                 close,
                 f"{seconds:.1f}",
             )
-        header("Table", *ratios)
+        header("Dataset", *ratios)
         for name, *values in ratios.itertuples():
             cells = ("" if pd.isna(value) else f"{value:.3f}" for value in values)
-            row(name + r" \*" * (name in UNSEEN), *cells)
+            row(name + r" \*" * (name in HELD_OUT_DATASETS), *cells)
 
 
 def plot(results, path):
-    """Each model's median error against its CPU time, with the quartiles of the tables."""
+    """Each model's median error against its CPU time, with the quartiles over the datasets."""
     from matplotlib.figure import Figure
 
     table, quartiles = summary(results), by_table(results).quantile([0.25, 0.75])
     axes = (figure := Figure(figsize=(6.5, 4), layout="constrained")).subplots()
     axes.axhline(1, color="0.85", zorder=0)
-    points = {PEER: (1, 1), **{n: (x["CPU time"], x["Median error"]) for n, x in table.iterrows()}}
+    points = {
+        BASELINE: (1, 1),
+        **{n: (x["CPU time"], x["Median error"]) for n, x in table.iterrows()},
+    }
     for name, point in points.items():
         color = "C0" if name == "skens" else "0.35"
         if name in quartiles:
             axes.vlines(point[0], *quartiles[name], color=color, alpha=0.4)
         axes.plot(*point, "o", color=color)
         axes.annotate(name, point, (6, 4), textcoords="offset points", color=color)
-    axes.set(xscale="log", xlabel=f"CPU time relative to {PEER}", ylim=(0.9, 1.15))
+    axes.set(xscale="log", xlabel=f"CPU time relative to {BASELINE}", ylim=(0.9, 1.15))
     axes.set(ylabel="Relative error: median and quartiles", title="Raw tables (lower is better)")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.12)
@@ -116,18 +120,18 @@ def plot(results, path):
 def main():
     options = arguments(
         __doc__,
-        models={"nargs": "*", "default": OTHERS, "choices": OTHERS, "help": "none only reports"},
-        size={"default": "small", "choices": list(_MOST_ROWS), "help": "small is 3,000 rows"},
+        models={"nargs": "*", "default": OTHERS, "choices": OTHERS, "help": "empty: only report"},
+        size={"default": "small", "choices": list(_MAX_ROWS), "help": "small is 3,000 rows"},
         splits={"type": int, "default": 3, "choices": [1, 2, 3]},
-        results={"type": Path, "help": "a CSV file that keeps the results, and is continued"},
+        results={"type": Path, "help": "a CSV file to resume from and add results to"},
         plot={"type": Path, "help": "where to save the plot of error against time"},
     )
     torch.set_num_threads(1)
     describe_machine()
     kept = options.results and options.results.exists()
-    results = pd.read_csv(options.results) if kept else pd.DataFrame(columns=[*KEY, *FIGURES])
+    results = pd.read_csv(options.results) if kept else pd.DataFrame(columns=[*KEY, *METRICS])
     run(options, results)
-    results = results.astype(dict.fromkeys(FIGURES, float))
+    results = results.astype(dict.fromkeys(METRICS, float))
     report(results)
     if options.plot:
         plot(results[results["size"] == "small"], options.plot)

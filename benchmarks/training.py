@@ -1,4 +1,4 @@
-"""Train like networks in skens, in torchensemble, in skorch and in a plain PyTorch loop."""
+"""Time the training of an ensemble in skens, torchensemble, skorch and a plain PyTorch loop."""
 
 import gc
 import itertools
@@ -21,27 +21,27 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import skens
 from benchmarks.common import (
+    BatchIndexedDataset,
     LeNet,
     SmallNet,
     Table,
-    WholeBatches,
-    as_it_is,
     fast_loader,
-    letter_or_like,
+    identity,
+    letter_or_synthetic,
     load_fashion,
     quality,
-    run_alone,
+    run_module,
     timed,
 )
-from benchmarks.networks import RowReader, WideNet
+from benchmarks.networks import RowLSTM, WideNet
 
 BATCH, LR = 128, 0.003
-LIMIT = "the bare matrix products"
-USUAL_PEERS = ("torchensemble", "skorch")
+MATMULS = "matrix products only"
+LIBRARIES = ("torchensemble", "skorch")
 
 
-class Work(NamedTuple):
-    """What every contender trains."""
+class Workload(NamedTuple):
+    """The networks, data and settings that each library is timed on."""
 
     module: type
     members: int
@@ -76,7 +76,7 @@ class Work(NamedTuple):
         )
 
 
-# Each contender does the work, and returns its function from rows to probabilities.
+# Each of these functions trains a workload, and returns a `predict_proba` function.
 
 
 def with_skens(work, **options):
@@ -85,8 +85,8 @@ def with_skens(work, **options):
 
 
 def with_skorch(work, n_jobs=None, tuned=False):
-    loaders = {f"iterator_{side}__collate_fn": as_it_is for side in ("train", "valid")}
-    options = {"dataset": WholeBatches, "optimizer__fused": True, **loaders} if tuned else {}
+    loaders = {f"iterator_{side}__collate_fn": identity for side in ("train", "valid")}
+    options = {"dataset": BatchIndexedDataset, "optimizer__fused": True, **loaders} if tuned else {}
     members = [(f"net{index}", work.net(**options)) for index in range(work.members)]
     ensemble = sklearn.ensemble.VotingClassifier(members, voting="soft", n_jobs=n_jobs)
     return ensemble.fit(work.X, work.y).predict_proba
@@ -107,7 +107,7 @@ def with_torchensemble(work, n_jobs=None, tuned=False):
     return ensemble.predict
 
 
-def with_a_loop(work, tuned=False):
+def with_torch_loop(work, tuned=False):
     X, y = torch.from_numpy(work.X), torch.from_numpy(work.y)
     X, y = (X.to(work.device), y.to(work.device)) if tuned else (X, y)
 
@@ -135,19 +135,19 @@ def with_a_loop(work, tuned=False):
     return predict_proba
 
 
-def in_two_workers(fit, work):
-    with joblib.parallel_config("loky", initializer=hush):
+def with_two_jobs(fit, work):
+    with joblib.parallel_config("loky", initializer=silence_worker):
         return fit(work, n_jobs=2)
 
 
-def hush():
-    """Drop what a worker prints: torchensemble's log can't be turned off."""
+def silence_worker():
+    """Discard a worker's output, since torchensemble's log can't be turned off."""
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
-def bare_products(work):
-    """What runs the products of all steps of a dense network, into outputs made beforehand."""
+def matmuls_only(work):
+    """Return a function that runs only the matrix products of training, into existing buffers."""
 
     def values(*shape):
         return torch.randn(work.members, *shape, device=work.device)
@@ -161,14 +161,14 @@ def bare_products(work):
 
     graph = None
 
-    def step():  # it keeps the operands alive, of which a graph holds only the addresses
+    def step():  # this closure keeps the operands alive; a CUDA graph holds only addresses
         if graph is not None:
             graph.replay()
             return
         for product in products:
             product()
 
-    if work.device != "cpu":  # or else it would time their launches
+    if work.device != "cpu":  # use a CUDA graph, so that kernel launches are not timed
         captured = torch.cuda.CUDAGraph()
         with torch.cuda.device(work.device), torch.cuda.graph(captured):
             step()
@@ -176,20 +176,22 @@ def bare_products(work):
     return lambda: [step() for _ in range(work.epochs * len(work.X) // BATCH)]
 
 
-def peers_of(work, quick):
-    """The peers as users write them, and then with all that can be set to speed them up."""
-    peers = {"skorch": with_skorch}
-    if not work.regularized:  # the others have no early stopping for each member
-        peers |= {"torchensemble": with_torchensemble, "a PyTorch loop": with_a_loop}
-    peers |= {f"{name}, hand-tuned": partial(fit, tuned=True) for name, fit in peers.items()}
+def baselines_for(work, quick):
+    """Return the baselines by name: with default settings, and tuned for speed."""
+    baselines = {"skorch": with_skorch}
+    if not work.regularized:  # the others have no per-member early stopping
+        baselines |= {"torchensemble": with_torchensemble, "a PyTorch loop": with_torch_loop}
+    baselines |= {
+        f"{name}, hand-tuned": partial(fit, tuned=True) for name, fit in baselines.items()
+    }
     if quick:
-        return {name: peers[name] for name in ("skorch", "skorch, hand-tuned")}
+        return {name: baselines[name] for name in ("skorch", "skorch, hand-tuned")}
     if work.device == "cpu":
-        pooled = {name: fit for name, fit in peers.items() if name.startswith(USUAL_PEERS)}
-        peers |= {
-            f"{name}, `n_jobs=2`": partial(in_two_workers, fit) for name, fit in pooled.items()
+        pooled = {name: fit for name, fit in baselines.items() if name.startswith(LIBRARIES)}
+        baselines |= {
+            f"{name}, `n_jobs=2`": partial(with_two_jobs, fit) for name, fit in pooled.items()
         }
-    return peers
+    return baselines
 
 
 def seconds_of(action, device):
@@ -199,19 +201,19 @@ def seconds_of(action, device):
             torch.cuda.synchronize(device)
         return result
 
-    gc.collect()  # so that nobody pays for another's garbage
+    gc.collect()  # so that garbage from the previous run is not collected during this one
     return timed(finished)
 
 
 def check_paths_agree(work, X):
-    """From the same seeds, the stacked path must reach what skorch's own loop does."""
+    """Check that stacked training matches skorch's training loop from the same seeds."""
     stacked, looped = (with_skens(work, vectorize=option)(X) for option in ("auto", False))
     if not (gap := np.abs(stacked - looped).mean()) < 1e-3:
         raise AssertionError(f"The two paths' probabilities differ by {gap:.2g} on average.")
 
 
 def check_quality_agrees(scores):
-    """The peers draw other weights and orders, so their results agree only roughly."""
+    """Check that log losses roughly agree; initial weights and batch order differ by library."""
     _, expected = scores["skens"]
     for name, (_, loss) in scores.items():
         if not abs(loss - expected) < 0.03 + 0.15 * expected:
@@ -220,27 +222,27 @@ def check_quality_agrees(scores):
             )
 
 
-def compare(label, note, work, test, peers, *, turns=1, dense=False):
-    """Time each peer `turns` times, with skens and the limit in between."""
-    brief = work._replace(X=work.X[: 6 * BATCH], y=work.y[: 6 * BATCH], epochs=1, members=2)
+def compare(label, note, work, test, baselines, *, n_runs=1, dense=False):
+    """Time each baseline `n_runs` times, with runs of skens and the matrix products in between."""
+    warm_up = work._replace(X=work.X[: 6 * BATCH], y=work.y[: 6 * BATCH], epochs=1, members=2)
     if not work.regularized:  # dropout masks differ between the paths
-        check_paths_agree(brief, test[0])
-    contenders = {"skens": with_skens}
+        check_paths_agree(warm_up, test[0])
+    candidates = {"skens": with_skens}
     if work.device != "cpu" and work.module in (WideNet, LeNet):
-        contenders["skens, `mixed_precision=True`"] = partial(with_skens, mixed_precision=True)
-    contenders |= peers
-    for fit in contenders.values():  # imports, and the start of workers, are not timed
-        timed(partial(fit, brief))
-    actions = {name: partial(fit, work) for name, fit in contenders.items()}
-    actions |= {LIMIT: bare_products(work)} if dense else {}
-    ours = [name for name in actions if name not in peers]
-    theirs = [*peers] * turns
-    shares = np.array_split(theirs, min(len(theirs), max(3, turns)))
+        candidates["skens, `mixed_precision=True`"] = partial(with_skens, mixed_precision=True)
+    candidates |= baselines
+    for fit in candidates.values():  # imports, and the start of workers, are not timed
+        timed(partial(fit, warm_up))
+    actions = {name: partial(fit, work) for name, fit in candidates.items()}
+    actions |= {MATMULS: matmuls_only(work)} if dense else {}
+    ours = [name for name in actions if name not in baselines]
+    theirs = [*baselines] * n_runs
+    groups = np.array_split(theirs, min(len(theirs), max(3, n_runs)))
     seconds, scores = {name: [] for name in actions}, {}
-    for name in itertools.chain.from_iterable([*ours, *share] for share in shares):
+    for name in itertools.chain.from_iterable([*ours, *group] for group in groups):
         predict_proba, elapsed = seconds_of(actions[name], work.device)
         seconds[name].append(elapsed)
-        if name in contenders and name not in scores:
+        if name in candidates and name not in scores:
             scores[name] = quality(predict_proba(test[0]), test[1])
     check_quality_agrees(scores)
 
@@ -251,16 +253,16 @@ def compare(label, note, work, test, peers, *, turns=1, dense=False):
         + ([f"{score:.3f}" for score in scores[name]] if name in scores else ["", ""])
         for name in actions
     ]
-    ratios = {label: min(ratio[name] for name in USUAL_PEERS if name in peers)}
-    if len(peers) > 1:
-        ratios[f"{label}, against the best-tuned peer"] = min(ratio[name] for name in peers)
+    ratios = {label: min(ratio[name] for name in LIBRARIES if name in baselines)}
+    if len(baselines) > 1:
+        ratios[f"{label}, against the fastest baseline"] = min(ratio[name] for name in baselines)
     note = f"{note} {len(work.X):,} rows, {work.epochs} epoch{'s' * (work.epochs > 1)}."
     return Table(
-        label, note, ["", "Seconds", "Times skens's", "Accuracy", "Log loss"], rows, ratios
+        label, note, ["", "Seconds", "Time relative to skens", "Accuracy", "Log loss"], rows, ratios
     )
 
 
-def fashion_or_like(folder, n_rows):
+def fashion_or_synthetic(folder, n_rows):
     """Fashion-MNIST; without a folder, noisy patterns of blocks in its shape."""
     if folder is not None:
         (X, y), (X_test, y_test) = load_fashion(folder)
@@ -274,53 +276,55 @@ def fashion_or_like(folder, n_rows):
 
 def measure(settings):
     quick, device = settings.quick, settings.device
-    epochs, n_pictures = (1, 2560) if quick else (4, 12800) if device == "cpu" else (2, 12800)
-    letters, letter_test = letter_or_like(settings.data)
-    pictures, picture_test = fashion_or_like(settings.fashion, n_pictures)
+    epochs, n_images = (1, 2560) if quick else (4, 12800) if device == "cpu" else (2, 12800)
+    letters, letter_test = letter_or_synthetic(settings.data)
+    images, image_test = fashion_or_synthetic(settings.fashion, n_images)
     table_name = "Letter" if settings.data else "synthetic rows"
-    picture_name = "Fashion-MNIST" if settings.fashion else "synthetic pictures"
+    image_name = "Fashion-MNIST" if settings.fashion else "synthetic images"
 
-    small = Work(SmallNet, 16, *letters, epochs, device)
-    real = small._replace(regularized=True)
-    wide = Work(WideNet, 10, *pictures, max(1, epochs // 2), device)
-    lenets = Work(LeNet, 10, *pictures, 1, device)
-    recurrent = Work(RowReader, 4, *pictures, 1, device)
+    small = Workload(SmallNet, 16, *letters, epochs, device)
+    with_callbacks = small._replace(regularized=True)
+    wide = Workload(WideNet, 10, *images, max(1, epochs // 2), device)
+    lenets = Workload(LeNet, 10, *images, 1, device)
+    recurrent = Workload(RowLSTM, 4, *images, 1, device)
     method = (
-        f"16 → 64 → 64 → 26 on {table_name}, with Adam and batches of {BATCH}. Times are of the "
-        "whole `fit`: one run of each peer, and the median of skens's runs between them. skorch's "
-        "nets vote in scikit-learn's `VotingClassifier`. A hand-tuned peer has fused Adam and "
-        "indexes whole batches at once; torchensemble and the loop then keep the data on the "
-        "device, and the loop's module is `channels_last`."
+        f"MLPs of 16 → 64 → 64 → 26 units on {table_name}, with Adam and a batch size of {BATCH}. "
+        "Times are for the whole `fit`: one run of each baseline, and the median of the skens runs "
+        "in between. The skorch nets are combined by scikit-learn's `VotingClassifier`. Hand-tuned "
+        "baselines use fused Adam and index whole batches at once; hand-tuned torchensemble and "
+        "PyTorch also keep the data on the device, and the latter uses `channels_last`."
     )
     return [
-        compare("16 small nets", method, small, letter_test, peers_of(small, quick), dense=True),
+        compare(
+            "16 small nets", method, small, letter_test, baselines_for(small, quick), dense=True
+        ),
         compare(
             "16 small nets with callbacks",
-            "The same with batch norm, dropout, a validation split, early stopping, a plateau "
-            "schedule and gradient clipping.",
-            real,
+            "The same with batch norm, dropout, a validation split, early stopping, "
+            "`ReduceLROnPlateau` and gradient clipping.",
+            with_callbacks,
             letter_test,
-            peers_of(real, quick),
+            baselines_for(with_callbacks, quick),
         ),
         compare(
             "10 wide nets",
-            f"784 → 256 → 256 → 10 on {picture_name}.",
+            f"784 → 256 → 256 → 10 on {image_name}.",
             wide,
-            picture_test,
-            peers_of(wide, quick),
+            image_test,
+            baselines_for(wide, quick),
             dense=True,
         ),
-        compare("10 LeNets", f"On {picture_name}.", lenets, picture_test, peers_of(lenets, quick)),
+        compare("10 LeNets", f"On {image_name}.", lenets, image_test, baselines_for(lenets, quick)),
         compare(
             "4 LSTMs",
-            f"They can't be stacked, so skens runs skorch's own steps. On {picture_name}.",
+            f"They can't be stacked, so skens uses skorch's training step. On {image_name}.",
             recurrent,
-            picture_test,
+            image_test,
             {"skorch": with_skorch},
-            turns=1 if quick else 3,
+            n_runs=1 if quick else 3,
         ),
     ]
 
 
 if __name__ == "__main__":
-    run_alone(measure, __doc__)
+    run_module(measure, __doc__)

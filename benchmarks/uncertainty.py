@@ -1,4 +1,4 @@
-"""How well ensembles know their errors: likelihood, coverage, mistakes and unseen classes."""
+"""Evaluate uncertainty estimates: likelihood, coverage, mistakes and unseen classes."""
 
 import argparse
 from collections import defaultdict
@@ -25,7 +25,7 @@ def deep_ensemble(seed, **settings):
     return VotingRegressor(NetRegressor(distribution="normal", **settings), 5, random_state=seed)
 
 
-def judge(model, X, y):
+def evaluate(model, X, y):
     """RMSE, negative log likelihood, and whether the 90% interval covers each row."""
     mean, std = model.predict(X, return_std=True)
     covered = np.abs(y - mean) <= norm.ppf(0.95) * std
@@ -33,7 +33,7 @@ def judge(model, X, y):
 
 
 def uci(options):
-    header("Set", "RMSE", "Published", "NLL", "Published", "90% interval covers")
+    header("Dataset", "RMSE", "Published", "NLL", "Published", "Coverage of the 90% interval")
     for name, (rmse, nll) in PUBLISHED.items():
         with np.load(options.data / "uci" / f"{name}.npz") as stored:
             X, y = stored["X"], stored["y"].ravel()
@@ -41,7 +41,7 @@ def uci(options):
         runs = []
         for seed, (train, test) in enumerate(splits[: 2 if options.quick else None]):
             model = deep_ensemble(seed, module__hidden_sizes=(50,)).fit(X[train], y[train])
-            runs.append([np.mean(each) for each in judge(model, X[test], y[test])])
+            runs.append([np.mean(each) for each in evaluate(model, X[test], y[test])])
         means, errors = np.mean(runs, axis=0), sem(runs)
         cells = [f"{mean:.2f} ± {error:.2f}" for mean, error in zip(means, errors, strict=True)]
         row(name, cells[0], rmse, cells[1], nll, f"{means[2]:.1%}")
@@ -55,51 +55,53 @@ def noisy_rows(rng, n_rows, n_features):
 
 
 def coverage(options):
-    thirds = ("Calmest third", "Noisiest third")
-    header("Rows", "Features", "Covered", *thirds, "Excess NLL")
+    thirds = ("Least noisy third", "Noisiest third")
+    header("Samples", "Features", "Coverage", *thirds, "Excess NLL")
     for n_rows, n_features in ((300, 1), (300, 10), (2000, 1), (2000, 10), (10000, 10)):
         runs = []
         for seed in options.seeds:
             rng = np.random.default_rng(seed)
             model = deep_ensemble(seed).fit(*noisy_rows(rng, n_rows, n_features)[:2])
             X, y, mean, std = noisy_rows(rng, 20000, n_features)
-            _, nll, covered = judge(model, X, y)
+            _, nll, covered = evaluate(model, X, y)
             calm, _, noisy = np.array_split(covered[np.argsort(std)], 3)
-            shares = map(np.mean, (covered, calm, noisy))
-            runs.append([*shares, nll + norm.logpdf(y, mean, std).mean()])
-        *shares, excess = np.mean(runs, axis=0)
-        row(n_rows, n_features, *(f"{x:.1%}" for x in shares), f"{excess:.2f}")
+            fractions = map(np.mean, (covered, calm, noisy))
+            runs.append([*fractions, nll + norm.logpdf(y, mean, std).mean()])
+        *fractions, excess = np.mean(runs, axis=0)
+        row(n_rows, n_features, *(f"{x:.1%}" for x in fractions), f"{excess:.2f}")
 
 
-def doubts(ensemble, X):
-    """For each way to measure doubt, the probabilities and doubts of each model that it covers."""
+def uncertainties(ensemble, X):
+    """Return, for each uncertainty measure, a list of (proba, uncertainty) with one per model."""
     members, proba = ensemble.predict_members(X).swapaxes(0, 1), ensemble.predict_proba(X)
     parts = ensemble.predict_uncertainty(X)
     return {
-        "one network, entropy": [(own, entr(own).sum(axis=1)) for own in members],
-        "one network, 1 - top probability": [(own, 1 - own.max(axis=1)) for own in members],
+        "one network, entropy": [(p, entr(p).sum(axis=1)) for p in members],
+        "one network, 1 - top probability": [(p, 1 - p.max(axis=1)) for p in members],
         "ensemble, 1 - top probability": [(proba, 1 - proba.max(axis=1))],
-        **{f"ensemble, `{name}`": [(proba, doubt)] for name, doubt in parts.items()},
+        **{f"ensemble, `{name}`": [(proba, uncertainty)] for name, uncertainty in parts.items()},
     }
 
 
 def detection(title, net, train, test, held_out_sets, options):
-    """Train without some classes, and rank the test rows by doubt."""
+    """Train without some classes, and rank the test rows by uncertainty."""
     (X, y), (X_test, y_test) = train, test
     if options.quick:
         X, y = X[:4000], y[:4000]
-    mistakes, strangers = defaultdict(list), defaultdict(list)
+    mistakes, unseen_aucs = defaultdict(list), defaultdict(list)
     for seed, held_out in enumerate(held_out_sets.values()):
         known, new = ~np.isin(y, held_out), np.isin(y_test, held_out)
         ensemble = VotingClassifier(net, 5, random_state=seed).fit(X[known], y[known])
-        for name, models in doubts(ensemble, X_test).items():
-            for proba, doubt in models:
+        for name, models in uncertainties(ensemble, X_test).items():
+            for proba, uncertainty in models:
                 wrong = (ensemble.classes_[proba.argmax(axis=1)] != y_test)[~new]
-                mistakes[name].append([1 - wrong.mean(), roc_auc_score(wrong, doubt[~new])])
-            strangers[name].append(np.mean([roc_auc_score(new, doubt) for _, doubt in models]))
+                mistakes[name].append([1 - wrong.mean(), roc_auc_score(wrong, uncertainty[~new])])
+            unseen_aucs[name].append(
+                np.mean([roc_auc_score(new, uncertainty) for _, uncertainty in models])
+            )
     header(title, "Accuracy", "Wrong predictions", *held_out_sets)
     for name, runs in mistakes.items():
-        row(name, *(f"{x:.3f}" for x in (*np.mean(runs, axis=0), *strangers[name])))
+        row(name, *(f"{x:.3f}" for x in (*np.mean(runs, axis=0), *unseen_aucs[name])))
 
 
 def letter(options):
@@ -123,7 +125,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="see doc/uncertainty.md")
     parser.add_argument("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist")
-    parser.add_argument("--quick", action="store_true", help="less work, and rougher figures")
+    parser.add_argument("--quick", action="store_true", help="faster, but less precise")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
     options.seeds = range(1 if options.quick else 3)

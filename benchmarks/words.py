@@ -27,11 +27,12 @@ N_TEXTS, N_STEPS = 40, 40
 
 
 def read_fortunes(folder):
-    """The sayings in two forms: each on one line, and with its line breaks and tabs."""
+    """Return the texts in two forms: with whitespace collapsed, and unchanged."""
     files = sorted(f for f in folder.iterdir() if not f.suffix and "art" not in f.name)
     stored = [f.read_text("utf-8", "replace").split("\n%\n") for f in files]
-    sayings = [saying for own in stored for saying in own if 40 <= len(saying) <= 1000]
-    return {"On one line": [" ".join(s.split()) for s in sayings], "With its layout": sayings}
+    sayings = [saying for file in stored for saying in file if 40 <= len(saying) <= 1000]
+    collapsed = [" ".join(saying.split()) for saying in sayings]
+    return {"Whitespace collapsed": collapsed, "With line breaks and tabs": sayings}
 
 
 def shared_steps(text, tokenizers, models):
@@ -44,15 +45,15 @@ def shared_steps(text, tokenizers, models):
     ]
     shared = sorted((starts[0].keys() & starts[1].keys()) - {0})
     proba, truth = [], []
-    for model, code, own in zip(models, codes, starts, strict=True):
-        ids, at = torch.tensor(code.input_ids), torch.tensor([own[start] for start in shared])
+    for model, code, token_at in zip(models, codes, starts, strict=True):
+        ids, at = torch.tensor(code.input_ids), torch.tensor([token_at[start] for start in shared])
         proba.append(model(ids[None]).logits[0, at - 1].softmax(-1))
         truth.append(ids[at])
     return proba, truth
 
 
 class PeakMemory:
-    """The most that the process has grown, in bytes, while this was open."""
+    """Context manager that records the peak increase in resident memory, in bytes, as `grown`."""
 
     def __enter__(self):
         self.process, self.done, self.grown = psutil.Process(), threading.Event(), 0
@@ -80,19 +81,19 @@ def log_losses(texts, tokenizers, models, combiners):
         found |= {name: (each.combine(proba), truth[0]) for name, each in combiners.items()}
         for name, (p, y) in found.items():
             losses.setdefault(name, []).append(-p.gather(1, y[:, None]).log())
-    return {name: torch.cat(own).mean().item() for name, own in losses.items()}
+    return {name: torch.cat(values).mean().item() for name, values in losses.items()}
 
 
 def step_times(text, tokenizers, models, combiner):
     """The median seconds of both models' forward passes for one token, and of combining them."""
     ids = [each(text, return_tensors="pt").input_ids for each in tokenizers]
-    states = [model(own[:, :1]) for model, own in zip(models, ids, strict=True)]
+    states = [model(tokens[:, :1]) for model, tokens in zip(models, ids, strict=True)]
     forward, combining = [], []
-    for at in range(1, min(N_STEPS, *(own.shape[1] for own in ids))):
+    for at in range(1, min(N_STEPS, *(tokens.shape[1] for tokens in ids))):
         start = time.perf_counter()
         states = [
-            model(own[:, at : at + 1], past_key_values=state.past_key_values)
-            for model, own, state in zip(models, ids, states, strict=True)
+            model(tokens[:, at : at + 1], past_key_values=state.past_key_values)
+            for model, tokens, state in zip(models, ids, states, strict=True)
         ]
         middle = time.perf_counter()
         combiner.combine([state.logits[0, -1].softmax(-1) for state in states])
@@ -108,7 +109,7 @@ def two_vocabularies(kinds, seeds):
     longest = max(next(iter(kinds.values())), key=len)
     proba, _ = shared_steps(longest, tokenizers, models)
     combiners = {
-        "SmolLM2, carried to GPT-2's tokens": ArithmeticCombiner(weights=[0, 1]),
+        "SmolLM2, mapped to GPT-2's tokens": ArithmeticCombiner(weights=[0, 1]),
         "arithmetic mean": ArithmeticCombiner(),
         "geometric mean": GeometricCombiner(),
         "barycenter": WassersteinCombiner(),
@@ -131,10 +132,10 @@ def two_vocabularies(kinds, seeds):
             for sample in samples
         ]
         better = np.array([min(list(run.values())[:3]) for run in runs])
-        header(kind, "Log loss", "Below the better member")
+        header(kind, "Log loss", "Gain over the better member")
         for name in runs[0]:
-            own = np.array([run[name] for run in runs])
-            row(name, *(f"{x.mean():.3f} ± {x.std():.3f}" for x in (own, better - own)))
+            losses = np.array([run[name] for run in runs])
+            row(name, *(f"{x.mean():.3f} ± {x.std():.3f}" for x in (losses, better - losses)))
 
 
 if __name__ == "__main__":
