@@ -2,8 +2,9 @@
 From attributes to classes
 ==========================
 
-Two networks never see a digit's name. They learn which of a seven-segment display's bars it would
-light, and a table of those attributes turns their scores into digits.
+Two networks are trained without the digit labels. They predict attributes instead: which bars of a
+seven-segment display the digit would light. A table of each digit's attributes turns their scores
+into class probabilities.
 """
 
 import matplotlib.pyplot as plt
@@ -26,8 +27,9 @@ networks = VotingClassifier(n_estimators=2, random_state=0)
 scores = networks.fit(X_train, attributes.to_numpy()[y_train]).transform(X_test)
 
 # %%
-# As a kernel, the table passes each bar's score to the digits that light it. That can't tell a 1
-# from the digits that contain its bars. The likelihood also counts the bars that are dark.
+# Used as a kernel, the table passes each bar's score to the digits that light it. That can't
+# distinguish a 1 from the other digits that light the same two bars. With ``likelihood=True``, the
+# unlit bars count too.
 combiners = {
     "Mean, kernel": ArithmeticCombiner(kernel=from_attributes(attributes)),
     "Barycenter, kernel": WassersteinCombiner(kernel=from_attributes(attributes)),
@@ -42,7 +44,7 @@ for name, combiner in combiners.items():
     print(f"{name:24} accuracy {accuracy:.3f}, log loss {log_loss(y_test, proba):.3f}")
 
 # %%
-# Three test digits, the bars that the networks light for them, and each combiner's result.
+# Three test images, the bars that the networks predict for them, and each combiner's result.
 CORNERS = np.array([(0, 2), (1, 2), (1, 1), (1, 0), (0, 0), (0, 1)])
 ENDS = [(0, 1), (1, 2), (2, 3), (3, 4), (4, 5), (5, 0), (5, 2)]
 bars = networks.predict_proba(X_test)

@@ -2,8 +2,9 @@
 Coarse and fine models
 ======================
 
-Three models each answer one question about a digit, and were trained on plenty of rows. A fourth
-knows all ten digits, but saw only 30. The barycenter merges them without a single further label.
+Three models each predict a coarse property of a digit, and are trained on plenty of data. A fourth
+predicts all ten digits, but is trained on only 30 samples. The barycenter combines them without any
+further labelled data.
 """
 
 import matplotlib.pyplot as plt
@@ -36,7 +37,7 @@ X_few, _, y_few, _ = train_test_split(
     X_train, y_train, train_size=30, stratify=y_train, random_state=0
 )
 models.append(LogisticRegression().fit(X_few, y_few))
-costs.append(None)  # its labels are the targets
+costs.append(None)  # it predicts the digits themselves, so it needs no cost
 
 table = np.hstack([model.predict_proba(X_test) for model in models])
 
@@ -52,13 +53,13 @@ for Combiner in (ArithmeticCombiner, GeometricCombiner, WassersteinCombiner):
     show(Combiner.__name__, combiner.predict_proba(table))
 
 # %%
-# The first digit on which the barycenter overrules the fine model. Each coarse model rules some
-# digits out, and the truth, in blue, is what they leave.
+# The first test image on which the barycenter disagrees with the fine model. Each coarse model
+# rules out some digits, which leaves the true one, shown in blue.
 row = np.flatnonzero(combiner.predict(table) != models[-1].predict(X_test))[0]
 truth = y_test[row]
 _, axes = plt.subplot_mosaic("x012;ffbb", figsize=(8, 4.5), layout="constrained")
 axes["x"].imshow(X_test[row].reshape(8, 8), cmap="gray_r")
-axes["x"].set(title=f"The truth: {truth}", xticks=[], yticks=[])
+axes["x"].set(title=f"True label: {truth}", xticks=[], yticks=[])
 
 
 def draw(ax, title, labels, proba, right):
@@ -77,6 +78,6 @@ draw(axes["b"], "The barycenter", digits, combiner.predict_proba(table)[row], di
 plt.show()
 
 # %%
-# The transport plan shows where the fine model's mass went.
-print("From the fine model's digits, in rows, to the result's:")
+# The transport plan shows how the fine model's probability mass was moved.
+print("Mass moved from the fine model's digits (rows) to the barycenter's (columns):")
 print(combiner.transport_plans(table, row, top=3)[3].round(2))

@@ -2,8 +2,9 @@
 Prediction intervals
 ====================
 
-Five networks each predict a mean and a variance. The mean of their variances is the noise, which
-more rows would not remove. Their disagreement is what the data leaves open.
+Five networks each predict a mean and a variance. The mean of their variances estimates the noise,
+which more data would not remove (aleatoric uncertainty). The variance of their means reflects the
+lack of data (epistemic uncertainty).
 """
 
 import matplotlib.pyplot as plt
@@ -26,17 +27,20 @@ def draw(n_rows):
 (X, y), (X_test, y_test) = draw(2000), draw(10000)
 ensemble = VotingRegressor(NetRegressor(distribution="normal"), n_estimators=5, random_state=0)
 mean, std = ensemble.fit(X, y).predict(X_test, return_std=True)
-print(f"The 90% interval covers {np.mean(np.abs(y_test - mean) <= 1.645 * std):.1%} of new rows.")
+print(
+    f"The 90% interval covers {np.mean(np.abs(y_test - mean) <= 1.645 * std):.1%} of the test set."
+)
 
 # %%
-# Inside the data, the aleatoric part follows the true noise. Outside it the epistemic part grows,
-# but far less than the error does: take it as a warning, not as a bound.
+# Within the training range, the aleatoric uncertainty follows the true noise. Outside it, the
+# epistemic uncertainty grows, but far less than the error does: treat it as a warning, not as a
+# bound.
 x = np.linspace(-5, 5, 400)
 mean, std = ensemble.predict(x[:, None], return_std=True)
 parts = ensemble.predict_uncertainty(x[:, None])
 
 _, (top, bottom) = plt.subplots(2, figsize=(7, 5.5), sharex=True, layout="constrained")
-top.scatter(X, y, s=2, color="0.6", label="Training rows")
+top.scatter(X, y, s=2, color="0.6", label="Training data")
 top.fill_between(x, mean - 1.645 * std, mean + 1.645 * std, alpha=0.3, label="90% interval")
 top.plot(x, mean, label="Prediction")
 top.plot(x, np.sin(2 * x), "k:", label="True mean")

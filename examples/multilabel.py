@@ -1,9 +1,10 @@
 """
-Several labels per row
-======================
+Multi-label classification
+==========================
 
-Four unlike models score each of six labels independently. A 2-D ``y`` tells the combiner so. Tuning
-needs rows that the members were not trained on; inside an ensemble it gets them from folds.
+Four different models score each of six labels independently. A 2-D ``y`` tells the combiner that
+the task is multi-label. Tuning needs predictions on data that the members were not trained on, so
+the ensemble gives its combiner out-of-fold predictions.
 """
 
 import matplotlib.pyplot as plt
@@ -34,7 +35,7 @@ combiners = {
     "Mean": ArithmeticCombiner(),
     "Barycenter": WassersteinCombiner(cost=cost),
     "Barycenter, tuned": WassersteinCombiner(cost=cost, tune=True),
-    "The same, threshold 0.4": WassersteinCombiner(cost=cost, tune=True, threshold=0.4),
+    "Tuned, threshold 0.4": WassersteinCombiner(cost=cost, tune=True, threshold=0.4),
 }
 scores = {}
 for name, combiner in combiners.items():
@@ -45,8 +46,8 @@ for name, combiner in combiners.items():
     print(f"{name:24} mean average precision {precision:.3f}, F1 {f1:.3f}")
 
 # %%
-# Untuned scores are too high at the bottom and too low at the top. Tuning calibrates them. The F1
-# score gains more from a lower threshold, whichever the combiner.
+# Untuned scores are underconfident: low scores are too high, and high scores too low. Tuning
+# calibrates them. For every combiner, the F1 score gains more from a lower threshold.
 _, (left, right) = plt.subplots(1, 2, figsize=(8, 3.8), layout="constrained")
 thresholds = np.linspace(0.1, 0.8, 15)
 for name in list(scores)[:3]:
@@ -55,7 +56,7 @@ for name in list(scores)[:3]:
     )
     f1 = [f1_score(Y_test, scores[name] > each, average="macro") for each in thresholds]
     right.plot(thresholds, f1)
-left.set(xlabel="Score", ylabel="Share of labels that are present", title="Calibration")
+left.set(xlabel="Score", ylabel="Fraction of positives", title="Calibration")
 left.legend(loc="upper left")
-right.set(xlabel="Threshold", ylabel="F1, mean over the labels", title="Choosing a threshold")
+right.set(xlabel="Threshold", ylabel="Macro-averaged F1", title="Choosing a threshold")
 plt.show()

@@ -2,16 +2,17 @@
 Next words
 ==========
 
-GPT-2 and DistilGPT-2 predict the next of 10,096 words. Their means pile mass on the top word. The
-barycenter, given a cost between words, shares it with synonyms, and ``reg`` sets how much.
+GPT-2 and DistilGPT-2 predict the next word from a vocabulary of 10,096. Their arithmetic and
+geometric means concentrate on the top word. Given a cost between words, the barycenter spreads
+probability to its synonyms, and ``reg`` controls how much.
 
 .. image:: /next_words.png
-   :alt: The likeliest next words under the arithmetic mean and two barycenters
+   :alt: The most probable next words under the arithmetic mean and two barycenters
 
-This example downloads both models (900 MB) and needs the extra ``text``, so it is not run when the
-manual is built. ``./run models --picture doc/next_words.png`` runs it, and draws this picture. For
-synonyms it reads WordNet's ``data.*`` files from the folder ``--wordnet``, by default that of
-Debian's ``wordnet-base``.
+This example downloads both models (900 MB) and needs the ``text`` extra, so it is not run when the
+manual is built. To run it and draw this picture, use ``./run models --picture doc/next_words.png``.
+It reads synonyms from WordNet's ``data.*`` files in the directory ``--wordnet``, which defaults to
+that of Debian's ``wordnet-base`` package.
 """
 
 # sphinx_gallery_thumbnail_path = "next_words.png"
@@ -35,19 +36,19 @@ PROMPT = "He left the office, crossed the parking lot and got into his"
 
 
 class Members:
-    """Both models' probabilities of the commonest words and marks."""
+    """Both language models, restricted to the most common words and punctuation marks."""
 
     def __init__(self):
         self.tokenizer = AutoTokenizer.from_pretrained(MODELS["GPT-2"])
         self.models = [AutoModelForCausalLM.from_pretrained(name) for name in MODELS.values()]
         tokens = self.tokenizer.convert_ids_to_tokens(list(range(len(self.tokenizer))))
-        whole = [at for at, token in enumerate(tokens) if WORD.fullmatch(token)]
-        # Sorted, the words are in the order of a combiner's classes_.
-        self.ids = torch.tensor(sorted(whole[:N_WORDS], key=lambda at: tokens[at].lstrip("Ġ")))
-        self.words = [tokens[at].lstrip("Ġ") for at in self.ids]
+        whole = [index for index, token in enumerate(tokens) if WORD.fullmatch(token)]
+        # Sort the words, to match the order of a combiner's classes_.
+        self.ids = torch.tensor(sorted(whole[:N_WORDS], key=lambda i: tokens[i].lstrip("Ġ")))
+        self.words = [tokens[index].lstrip("Ġ") for index in self.ids]
 
     def __call__(self, texts):
-        """For token ids of shape (texts, length), a list with each member's (texts, words)."""
+        """Map token ids (n_texts, length) to each model's probabilities (n_texts, n_words)."""
         outputs = (model(texts, logits_to_keep=1).logits[:, -1] for model in self.models)
         return [logits[:, self.ids].softmax(-1) for logits in outputs]
 
@@ -80,15 +81,15 @@ def sample(members, combiner, text, n_words=12, top=15, seed=0):
 
 
 def top_words(proba, words):
-    values, places = proba[0].topk(15)
-    return [f"{words[at]} {value:.1%}" for value, at in zip(values, places, strict=True)]
+    values, indices = proba[0].topk(15)
+    return [f"{words[index]} {value:.1%}" for value, index in zip(values, indices, strict=True)]
 
 
 def draw(columns, words):
     figure, axes = plt.subplots(1, len(columns), figsize=(8, 4), sharex=True, layout="constrained")
     for ax, (title, proba) in zip(axes, columns.items(), strict=True):
-        values, places = proba[0].topk(10)
-        bars = ax.barh([words[at] for at in places], values.tolist())
+        values, indices = proba[0].topk(10)
+        bars = ax.barh([words[index] for index in indices], values.tolist())
         ax.bar_label(bars, fmt="{:.1%}", padding=2, fontsize="small")
         ax.set(xlim=(0, 0.9), xticks=[], ylim=(9.6, -0.6))
         ax.set_title(title, fontsize="medium")
@@ -108,26 +109,26 @@ def main(wordnet=WORDNET):
     if wordnet.is_dir():
         costs["WordNet"] = from_graph(synsets(wordnet), members.words), 0.75
     else:
-        print(f"There is no {wordnet}, so WordNet's synonyms are left out.")
+        print(f"{wordnet} does not exist, so the WordNet cost is skipped.")
 
     combiners = {"arithmetic": ArithmeticCombiner(), "geometric": GeometricCombiner()}
     combiners |= {name: WassersteinCombiner(cost=c, reg=reg) for name, (c, reg) in costs.items()}
     columns = dict(zip(MODELS, proba, strict=True))
-    columns |= {name: each.fit_transform(table) for name, each in combiners.items()}
+    columns |= {name: combiner.fit_transform(table) for name, combiner in combiners.items()}
     print(f"\n{PROMPT} ...")
     print(pd.DataFrame({n: top_words(p, members.words) for n, p in columns.items()}).to_string())
 
     for name, (cost, reg) in costs.items():
         print(f"\nWith the cost from {name}:")
-        for each in (reg / 4, reg / 2, reg, 2 * reg):
-            p = WassersteinCombiner(cost=cost, reg=each).fit_transform(table)
-            print(f"  reg={each:.3g}: entropy {torch.special.entr(p).sum():.2f} nats")
+        for value in (reg / 4, reg / 2, reg, 2 * reg):
+            p = WassersteinCombiner(cost=cost, reg=value).fit_transform(table)
+            print(f"  reg={value:.3g}: entropy {torch.special.entr(p).sum():.2f} nats")
         plan = combiners[name].transport_plans(table, top=5)[0]
         print("  GPT-2's largest flows:", plan.round(3), sep="\n")
-        mild = WassersteinCombiner(cost=cost, reg=reg / 2).fit(table)
-        for how in (beam_search, sample):
-            words = how(members, mild, prompt)[prompt.shape[1] :]
-            print(f"  {how.__name__}, reg={reg / 2:.3g}: ...{members.tokenizer.decode(words)}")
+        combiner = WassersteinCombiner(cost=cost, reg=reg / 2).fit(table)
+        for decode in (beam_search, sample):
+            words = decode(members, combiner, prompt)[prompt.shape[1] :]
+            print(f"  {decode.__name__}, reg={reg / 2:.3g}: ...{members.tokenizer.decode(words)}")
 
     shown = {"Arithmetic mean": columns["arithmetic"]}
     return draw(shown | {f"Barycenter, {name}": columns[name] for name in costs}, members.words)
@@ -136,7 +137,7 @@ def main(wordnet=WORDNET):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--wordnet", type=Path, default=WORDNET, help="WordNet's folder")
-    parser.add_argument("--picture", type=Path, help="a file for the picture")
+    parser.add_argument("--picture", type=Path, help="where to save the plot")
     options = parser.parse_args()
     figure = main(options.wordnet)
     if options.picture:

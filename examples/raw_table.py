@@ -2,9 +2,9 @@
 From a CSV file to a model
 ==========================
 
-The default ensemble takes a table as ``read_csv`` gives it, and is compared with gradient boosting
-on rows that neither has seen. ``./run demo FILE.csv TARGET`` runs this on a file of your own. The
-rents in ``flats.csv`` are simulated.
+The default ensemble is fitted on a data frame straight from ``read_csv``, and compared with
+gradient boosting on a test set. ``./run demo FILE.csv TARGET`` runs this script on your own file.
+The rents in ``flats.csv`` are simulated.
 """
 
 import argparse
@@ -28,12 +28,12 @@ from skens.nets import TableEncoder
 parser = argparse.ArgumentParser("./run demo", description="Compare skens with gradient boosting.")
 parser.add_argument("file", nargs="?", default="flats.csv", help="a CSV file with a header")
 parser.add_argument("target", nargs="?", help="the column to predict; by default the last")
-parser.add_argument("--task", choices=["classification", "regression"], help="by default, guessed")
+parser.add_argument("--task", choices=["classification", "regression"], help="guessed by default")
 parser.add_argument("--sep", help="the separator; by default, guessed from the header")
 parser.add_argument("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16")
-parser.add_argument("--skiprows", type=int, default=0, help="the lines above the header")
+parser.add_argument("--skiprows", type=int, default=0, help="number of lines above the header")
 options = parser.parse_args()
-READING = "Check --sep, --encoding, and --skiprows if there are lines above the header."
+READ_HINT = "Check --sep, --encoding, and --skiprows if there are lines above the header."
 
 try:
     settings = {name: getattr(options, name) for name in ("sep", "encoding", "skiprows")}
@@ -41,7 +41,7 @@ try:
 except OSError as error:
     sys.exit(f"Can't open {options.file}: {error.strerror or error}.")
 except (ValueError, LookupError, csv.Error) as error:
-    sys.exit(f"Can't read {options.file}: {str(error).rstrip('.')}. {READING}")
+    sys.exit(f"Can't read {options.file}: {str(error).rstrip('.')}. {READ_HINT}")
 table = table.rename(columns=str.strip).dropna(how="all").dropna(how="all", axis=1)
 
 wanted = (options.target or "".join(table.columns[-1:])).strip()
@@ -51,11 +51,12 @@ if target is None or table.shape[1] < 2:
     close = difflib.get_close_matches(wanted, table.columns, n=1) if target is None else None
     sys.exit(
         f"{options.file} needs the column {wanted!r} and at least one more, but has "
-        f"{list(table.columns)}. " + (f"Did you mean {close[0]!r}?" if close else READING)
+        f"{list(table.columns)}. " + (f"Did you mean {close[0]!r}?" if close else READ_HINT)
     )
 
 # %%
-# The encoder reads the target too, so that ``3,5`` is a number and ``Yes`` is the class ``yes``.
+# Parse the target with ``TableEncoder`` too, so that ``3,5`` is a number, and ``Yes`` and ``yes``
+# are the same class.
 table = table.dropna(subset=target)
 reader = TableEncoder().fit(table[[target]])
 if reader.kinds_[0] in ("date", "text"):
@@ -66,7 +67,7 @@ classify = options.task == "classification" if options.task else few_whole_numbe
 if not (classify or is_number):
     sys.exit(f"--task regression needs numbers, but the column {target!r} holds labels.")
 usable = ~np.isnan(y) if is_number else y >= 0
-if classify:  # each class must be on both sides of the splits
+if classify:  # stratified splits need a few samples of each class
     usable &= pd.Series(y).groupby(y).transform("size").to_numpy() >= 5
     y = np.unique(y, return_inverse=True)[1]
 X, y = table.drop(columns=target)[usable], y[usable]
@@ -87,10 +88,10 @@ print(
 )
 
 # %%
-# The ensemble needs no preparation. Boosting gets the same columns as numbers, with native
-# categories, or target encoding where there are too many levels for those.
+# The ensemble needs no preprocessing. Gradient boosting gets the same columns, converted to
+# numbers. It uses its native support for categories, or target encoding for columns with too many.
 start = time.perf_counter()
-ours = (VotingClassifier if classify else VotingRegressor)(random_state=0).fit(X_train, y_train)
+voting = (VotingClassifier if classify else VotingRegressor)(random_state=0).fit(X_train, y_train)
 seconds = {"skens": time.perf_counter() - start}
 
 start = time.perf_counter()
@@ -110,13 +111,13 @@ boosting = make_pipeline(encoder, by_target, trees).fit(X_train, y_train)
 seconds["HistGradientBoosting"] = time.perf_counter() - start
 
 for kind in ("number", "category", "date", "text"):
-    if found := X.columns[ours.encoder_.kinds_ == kind].tolist():
+    if found := X.columns[voting.encoder_.kinds_ == kind].tolist():
         print(f"  {kind}: {', '.join(found[:8])}" + ", ..." * (len(found) > 8))
 
 error_name, score_name = ("log loss", "accuracy") if classify else ("RMSE", "R²")
 print(f"\n{'On the held-out rows':22}{error_name:>12}{score_name:>10}{'fit (s)':>9}")
 errors = {}
-for name, model in zip(seconds, (ours, boosting), strict=True):
+for name, model in zip(seconds, (voting, boosting), strict=True):
     if classify:
         errors[name] = metrics.log_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
     else:

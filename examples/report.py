@@ -2,8 +2,8 @@
 A report on an ensemble
 =======================
 
-One call scores each member and each way to combine them. Three plots show how the members trained,
-how many are needed, and how far they differ.
+``compare`` scores each member, and each way of combining them, in one call. Three plots then show
+how the members trained, how many are needed, and how much they disagree.
 """
 
 import matplotlib.pyplot as plt
@@ -22,20 +22,22 @@ report = compare(ensemble, X_test, y_test)
 print(report[["accuracy", "log_loss", "brier_score", "calibration_error"]].round(3))
 
 # %%
-# An interval that includes zero leaves it open whether that row beats the arithmetic mean.
+# If an interval includes zero, that model's log loss is not significantly different from the
+# arithmetic mean's.
 rows = report.drop(index=["majority", "ensemble"])[::-1]
 _, ax = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
 ax.hlines(rows.index, rows["log_loss_diff_low"], rows["log_loss_diff_high"])
 ax.plot(rows["log_loss_diff"], rows.index, "o")
 ax.axvline(0, color="grey", linewidth=0.8)
-ax.set_xlabel("Log loss less the arithmetic mean's, with 95% interval")
+ax.set_xlabel("Log loss minus that of the arithmetic mean, with 95% interval")
 
 # %%
-# The members are copies of one net, kept where the learning rate reaches zero.
+# The members are snapshots of one net, each taken when the learning rate reaches zero.
 TrainingCurveDisplay.from_estimator(ensemble)
 
 # %%
-# Later copies differ less and less.
+# Left: the log loss against the number of members. Right: how often each pair of members predicts
+# different labels.
 _, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
 EnsembleSizeDisplay.from_estimator(ensemble, X_test, y_test, metric="log_loss", ax=left)
 DisagreementDisplay.from_estimator(ensemble, X_test, ax=right)

@@ -2,8 +2,8 @@
 Searching over combiners
 ========================
 
-A grid search tries seven combiners on the digits. With ``memory=`` on the pipeline, each fold's
-networks are trained only once.
+A grid search compares seven combiners on the digits dataset. With ``memory=`` on the pipeline, the
+networks of each fold are trained only once.
 """
 
 import tempfile
@@ -38,7 +38,7 @@ with tempfile.TemporaryDirectory() as cache:
         StandardScaler(),
         VotingClassifier(n_estimators=8, random_state=0),
         WassersteinCombiner(),
-        memory=cache,  # the first setting trains the networks, and the others find them here
+        memory=cache,  # the first candidate trains the networks, and the others reuse them
     )
     scoring = ["accuracy", "neg_log_loss"]
     search = GridSearchCV(pipe, grid, scoring=scoring, refit="neg_log_loss", cv=3)
@@ -61,8 +61,8 @@ print(f"\nThe search took {seconds:.0f} s and chose {best[-1]!r}.")
 print(f"On {len(X_test)} test digits: accuracy {accuracy:.3f}, log loss {loss:.3f}.")
 
 # %%
-# On like members the barycenter ties with the geometric mean, and a large ``reg`` does harm. Only
-# the first setting pays for the training.
+# When the members are copies of one net, the barycenter is as good as the geometric mean, and a
+# large ``reg`` makes it worse. Only the first candidate's fit time includes training the networks.
 _, (left, right) = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
 left.bar_label(left.barh(names, -results["mean_test_neg_log_loss"]), fmt="%.3f", padding=3)
 right.barh(names, results["mean_fit_time"], color="0.6")
