@@ -1,4 +1,4 @@
-"""Save an estimator as one file, and open it without running code from the file."""
+"""Save an estimator to one file, and load it without running code from the file."""
 
 from skens._utils._public import publish as _publish
 from skens.io._api import load, save

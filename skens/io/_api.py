@@ -13,35 +13,36 @@ from skorch.exceptions import DeviceWarning
 
 from skens._utils._checks import first_line
 from skens._utils._files import replacing
+from skens._utils._typing import PathLike
 from skens._utils._version import __version__
 from skens._utils._warnings import warn
 from skens.io import _container
-from skens.io._container import LoadError, refusal
+from skens.io._container import LoadError, load_error
 from skens.io._decode import Decoder
 from skens.io._encode import encode
-from skens.io._names import find_trusted, read_trusted, stock
+from skens.io._names import Trusted, find_allowed, find_trusted, read_trusted
 
 _LIBRARIES = ("numpy", "pandas", "scipy", "skens", "sklearn", "skorch", "torch")
 
 
-def save(estimator: Any, path: str | os.PathLike[str]) -> None:
-    """Write an estimator to one file, which `load` opens on any device.
+def save(estimator: object, path: PathLike) -> None:
+    """Save an estimator to one file, which `load` can open on any device.
 
-    All of it is kept: parameters, weights, histories and the optimizers' state. The file takes the
-    place of an older one only once it is complete.
+    Everything is saved: parameters, weights, histories and optimizer state. An existing file is
+    replaced only once the new one is complete.
 
     Parameters
     ----------
     estimator : estimator
         An ensemble, a net or a combiner, or a pipeline or search that holds some; fitted or not.
     path : str or path-like
-        The file, by custom ending in ``.skens``.
+        The file to write. By convention it ends in ``.skens``.
 
     Raises
     ------
     TypeError
-        If the estimator holds something that a file can't, such as a lambda. The message says
-        where it lies.
+        If the estimator holds something that can't be saved, such as a lambda. The message gives
+        its attribute path.
 
     Examples
     --------
@@ -53,7 +54,7 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     ...     skens.load(f"{folder}/model.skens").predict([[0.2, 0.8, 0.6, 0.4]])
     array([1])
     """
-    path = _read_path(path, "save(estimator, 'model.skens')")
+    path = _check_path(path, "save(estimator, 'model.skens')")
     if os.path.exists(path) and not os.path.isfile(path):
         error = IsADirectoryError if os.path.isdir(path) else OSError
         raise error(f"Can't save to {path}: it is a folder or a device. Name a file.")
@@ -62,34 +63,33 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
         with replacing(path) as file:
             _container.write(file, {"versions": _versions(), **document}, arrays)
     except OSError as error:
-        error.filename = path if error.errno else error.filename  # and not the draft beside it
+        error.filename = path if error.errno else error.filename  # not the temporary file
         raise
 
 
-def load(
-    path: str | os.PathLike[str], trusted: Iterable[Any] | Mapping[str, Any] | None = None
-) -> Any:
-    """Open a file that `save` wrote, without running code from it.
+def load(path: PathLike, trusted: Iterable[Trusted] | Mapping[str, Trusted] | None = None) -> Any:
+    """Load a file that `save` wrote, without running code from it.
 
     Parameters
     ----------
     path : str or path-like
-        The file.
+        The file to read.
     trusted : list of classes, functions or dotted names, or dict, optional
-        Those in the file that are your own, or from libraries other than skens, torch, skorch and
-        scikit-learn. The error lists what is missing. One that has moved to another module is
+        The classes and functions in the file that don't come from skens, torch, skorch or
+        scikit-learn. The error lists the missing ones. One that has moved to another module is
         still found; for one that was renamed, give a dict such as ``{"old.Name": NewName}``.
 
     Returns
     -------
     estimator
-        On the devices that it was saved from. Where this machine lacks one it is on the CPU, with
-        a warning.
+        The estimator, on the devices that it was saved from. If this machine lacks one of them, the
+        CPU is used instead, with a warning.
 
     Raises
     ------
     skens.io.LoadError
-        If the file is cut, altered, foreign or newer, or needs something that is not trusted.
+        If the file is truncated, corrupt, not from `save` or of a newer format, or if it needs
+        something that is not trusted.
 
     Examples
     --------
@@ -104,24 +104,24 @@ def load(
     ...     skens.load(f"{folder}/model.skens", trusted=[softmax])[0].func is softmax
     True
     """
-    path, offered = _read_path(path, "load('model.skens')"), read_trusted(trusted)
+    path, trusted_pairs = _check_path(path, "load('model.skens')"), read_trusted(trusted)
     changes = ""
     try:
         with _container.opened(path) as (document, read), torch.inference_mode(False):
-            changes = _changes(document["versions"])
+            changes = _version_changes(document["versions"])
             names = sorted({node["type"] for node in document["nodes"] if "type" in node})
-            known = {name: thing for name in names if (thing := stock(name)) is not None}
-            given = find_trusted([name for name in names if name not in known], offered)
-            if missing := [name for name in names if name not in known and name not in given]:
-                raise _untrusted(path, missing, changes)
-            decoder = Decoder(document["nodes"], read, known, given)
-            estimator = decoder.whole(document["root"])
+            allowed = {name: obj for name in names if (obj := find_allowed(name)) is not None}
+            given = find_trusted([name for name in names if name not in allowed], trusted_pairs)
+            if missing := [name for name in names if name not in allowed and name not in given]:
+                raise _untrusted_error(path, missing, changes)
+            decoder = Decoder(document["nodes"], read, allowed, given)
+            estimator = decoder.decode(document["root"])
     except (LoadError, OSError, ImportError, MemoryError, Warning):
         raise
     except Exception as error:
         cause = f"its contents can't be restored ({type(error).__name__}: {first_line(error)})"
-        raise refusal(path, cause + changes) from error
-    if _release(writer := document["versions"]["skens"]) > _release(__version__):
+        raise load_error(path, cause + changes) from error
+    if _major_minor(writer := document["versions"]["skens"]) > _major_minor(__version__):
         warn(
             f"{path} was saved by skens {writer}, and this is {__version__}, which ignores "
             "any parameter that came later. Upgrade skens."
@@ -135,7 +135,7 @@ def load(
     return estimator
 
 
-def _read_path(path: Any, example: str) -> str:
+def _check_path(path: object, example: str) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path={path!r:.60} is not valid. Name a file, as in skens.{example}.")
     return os.fsdecode(path)
@@ -145,19 +145,21 @@ def _versions() -> dict[str, str]:
     return {name: str(sys.modules[name].__version__) for name in _LIBRARIES}
 
 
-def _release(version: str) -> list[int]:
+def _major_minor(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
-def _changes(saved: dict[str, str]) -> str:
-    """A sentence on the libraries whose versions are not those that wrote the file."""
+def _version_changes(saved: dict[str, str]) -> str:
+    """Return a sentence that lists the libraries whose version differs from the saved one."""
     now = _versions()
-    odd = [f"{name} {saved[name]} (here {now[name]})" for name in now if saved[name] != now[name]]
-    return f". It was saved with {', '.join(odd)}" if odd else ""
+    changed = [
+        f"{name} {saved[name]} (here {now[name]})" for name in now if saved[name] != now[name]
+    ]
+    return f". It was saved with {', '.join(changed)}" if changed else ""
 
 
-def _untrusted(path: str, names: list[str], changes: str) -> LoadError:
-    error = refusal(
+def _untrusted_error(path: str, names: list[str], changes: str) -> LoadError:
+    error = load_error(
         path,
         f"it needs classes or functions that are not trusted: {names}. If you know and trust "
         f"each, pass them or their names as trusted=[...]{changes}",

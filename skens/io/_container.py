@@ -1,7 +1,7 @@
-"""The file: a safetensors file of arrays and a JSON document, with a version and a checksum.
+"""The container: a safetensors file with arrays, a JSON document, a version and a checksum.
 
-safetensors reads it. It is written here, since that library can't write to an open file, nor take
-a GPU's tensors one at a time.
+The safetensors library reads it. We write it ourselves, because that library can neither write to
+an open file nor copy tensors from a GPU one at a time.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ from skens.io import _format
 _DOCUMENT = "skens.json.zlib"
 # Every format, past or future, starts with the header's length and then these entries.
 _START = b'{"__metadata__":{"skens_sha256":"'
-_ENVELOPE = re.compile(rb'([0-9a-f]{64})","skens_format":"([1-9]\d*)","skens_version":"([^"]*)"')
+_METADATA = re.compile(rb'([0-9a-f]{64})","skens_format":"([1-9]\d*)","skens_version":"([^"]*)"')
 _DIGEST = slice(8 + len(_START), 8 + len(_START) + 64)
 _CHUNK = 2**22
-_LONGEST_HEADER = 10**8 - 8  # that safetensors reads
-_TYPES = {  # all others are written as bytes
+_MAX_HEADER_BYTES = 10**8 - 8  # the limit of safetensors
+_DTYPE_NAMES = {  # all others are written as bytes
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -50,12 +50,13 @@ _OTHER_FILES = {
 
 
 class LoadError(ValueError):
-    """A file that `load` refuses. The message names the file and the cause.
+    """Raised when `load` rejects a file. The message names the file and the cause.
 
     Attributes
     ----------
     untrusted : sequence of str
-        The classes and functions in the file that `trusted` lacks. Empty for any other cause.
+        The classes and functions in the file that are missing from `trusted`. Empty if the
+        error has another cause.
 
     Examples
     --------
@@ -69,22 +70,23 @@ class LoadError(ValueError):
     untrusted: Sequence[str] = ()
 
 
-def refusal(path: str, cause: str) -> LoadError:
-    """The error for a file."""
+def load_error(path: str, cause: str) -> LoadError:
+    """Return the `LoadError` for a file."""
     return LoadError(f"Can't load {path}: {cause}.")
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's memory."""
+    """View a contiguous tensor as bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def write(file: BinaryIO, document: dict[str, Any], arrays: dict[str, torch.Tensor]) -> None:
-    """Write the document and the contiguous arrays, straight from their memory."""
+    """Write the document and the contiguous arrays, without copying them as a whole."""
     text = bytearray(zlib.compress(json.dumps(document, separators=(",", ":")).encode(), 3))
-    arrays = {name: a if a.dtype in _TYPES else as_bytes(a) for name, a in arrays.items()}
+    arrays = {name: a if a.dtype in _DTYPE_NAMES else as_bytes(a) for name, a in arrays.items()}
     arrays[_DOCUMENT] = torch.frombuffer(text, dtype=torch.uint8)
-    widest_first = sorted(arrays.items(), key=lambda item: -item[1].element_size())  # to align all
+    # Keeps every array aligned.
+    widest_first = sorted(arrays.items(), key=lambda item: -item[1].element_size())
     header: dict[str, Any] = {
         "__metadata__": {
             "skens_sha256": "0" * 64,
@@ -95,9 +97,13 @@ def write(file: BinaryIO, document: dict[str, Any], arrays: dict[str, torch.Tens
     end = 0
     for name, array in widest_first:
         span = [end, end := end + array.nbytes]
-        header[name] = {"dtype": _TYPES[array.dtype], "shape": array.shape, "data_offsets": span}
+        header[name] = {
+            "dtype": _DTYPE_NAMES[array.dtype],
+            "shape": array.shape,
+            "data_offsets": span,
+        }
     head = json.dumps(header, separators=(",", ":")).encode()
-    if len(head) > _LONGEST_HEADER:
+    if len(head) > _MAX_HEADER_BYTES:
         raise ValueError(
             f"The estimator holds {len(arrays):,} arrays, more than one file can list. Save its "
             "members or steps apart."
@@ -117,9 +123,9 @@ def write(file: BinaryIO, document: dict[str, Any], arrays: dict[str, torch.Tens
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[tuple[dict[str, Any], Callable[[str], torch.Tensor]]]:
-    """A checked file's document, in the current format, and a function that reads an array."""
+    """Verify a file, and yield its migrated document and a function that reads an array."""
     if os.path.isdir(path):
-        raise refusal(path, "it is a folder. Name a file that skens.save wrote")
+        raise load_error(path, "it is a folder. Name a file that skens.save wrote")
     with open(path, "rb") as file:
         digest, version = _verify(path, file)
     with safetensors.safe_open(path, "pt", backend="pread") as source:
@@ -133,19 +139,21 @@ def opened(path: str) -> Iterator[tuple[dict[str, Any], Callable[[str], torch.Te
 
 
 def _verify(path: str, file: BinaryIO) -> tuple[str, int]:
-    """The checksum and the format version of a file that is whole."""
+    """Check that the file is intact, and return its checksum and format version."""
     start = file.read(512)
     if not start:
-        raise refusal(path, "it is empty")
-    envelope = _ENVELOPE.match(start, _DIGEST.start) if start[8:].startswith(_START) else None
-    if envelope is None:
+        raise load_error(path, "it is empty")
+    metadata = _METADATA.match(start, _DIGEST.start) if start[8:].startswith(_START) else None
+    if metadata is None:
         if start[8:].startswith(_START) or (len(start) > 8 and _START.startswith(start[8:])):
-            raise refusal(path, _damage(file))
-        known = (f". It is {kind}" for mark, kind in _OTHER_FILES.items() if re.match(mark, start))
-        raise refusal(path, f"it is not a skens file, or its start is damaged{next(known, '')}")
-    expected, version, writer = (part.decode(errors="replace") for part in envelope.groups())
+            raise load_error(path, _describe_damage(file))
+        known = (
+            f". It is {kind}" for magic, kind in _OTHER_FILES.items() if re.match(magic, start)
+        )
+        raise load_error(path, f"it is not a skens file, or its start is damaged{next(known, '')}")
+    expected, version, writer = (part.decode(errors="replace") for part in metadata.groups())
     if int(version) > _format.FORMAT:
-        raise refusal(
+        raise load_error(
             path,
             f"it is in format {version}, from a newer skens ({writer}), and this one "
             f"({__version__}) reads formats up to {_format.FORMAT}. Upgrade skens",
@@ -154,12 +162,12 @@ def _verify(path: str, file: BinaryIO) -> tuple[str, int]:
     while chunk := file.read(_CHUNK):
         digest.update(chunk)
     if digest.hexdigest() != expected:
-        raise refusal(path, _damage(file))
+        raise load_error(path, _describe_damage(file))
     return expected, int(version)
 
 
-def _damage(file: BinaryIO) -> str:
-    """What has happened to a file of ours that is not whole."""
+def _describe_damage(file: BinaryIO) -> str:
+    """Return whether a damaged skens file is truncated or corrupt, as a phrase for an error."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     needed = 8 + int.from_bytes(file.read(8), "little")

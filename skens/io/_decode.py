@@ -1,9 +1,9 @@
-"""Build an estimator from a document and its arrays.
+"""Decode an estimator from a document and its arrays.
 
-An object is made blank, and gets its state only when all else is built. First come those whose
-stock `__setstate__` looks at what it is given, as torch's do. At that time every estimator, net and
-partial that they could reach is still blank, so a file can't have one called while it loads. The
-caller's own `__setstate__` comes last, and finds its parts complete.
+Objects are first created empty, and get their state only after everything is built, in three
+phases. Allowlisted `__setstate__` methods that inspect their state, as torch's do, run first. Every
+estimator, net and partial that they could reach is still empty then, so a file can't get one called
+during loading. Plain states follow. The user's own `__setstate__` runs last, on complete parts.
 """
 
 from __future__ import annotations
@@ -24,49 +24,54 @@ from skorch.callbacks import Callback
 
 from skens._utils._checks import device_if_present
 from skens._utils._parametrized import revive
-from skens.io._encode import MAPPINGS, PLAIN, RECIPES, SEQUENCES, is_method, is_special
-from skens.io._names import is_compiled, is_own_code
+from skens.io._encode import (
+    MAPPINGS,
+    PLAIN,
+    RECIPES,
+    SEQUENCES,
+    Node,
+    can_be_bound,
+    is_special_method,
+)
+from skens.io._names import is_compiled, is_user_function
 
 _NO_STATE = object()
-_LOOKING, _PLAIN, _OWN = range(3)  # the turns in which objects get their state
+_LIBRARY_SETSTATE, _PLAIN_STATE, _USER_SETSTATE = range(3)  # the phases, in order
 
 
 class Decoder:
-    """Builds the values of one document.
+    """Build the objects of one document.
 
-    Parameters
-    ----------
-    nodes : the document's.
-    read : gives the bytes of an array.
-    stock, trusted : the classes and functions, by their names in the document.
+    `read` returns the bytes of an array by name. `allowed` and `trusted` map the document's names
+    to the classes and functions from the allowlist and from the user.
     """
 
     def __init__(
         self,
-        nodes: list[dict[str, Any]],
+        nodes: list[Node],
         read: Callable[[str], torch.Tensor],
-        stock: dict[str, Any],
+        allowed: dict[str, Any],
         trusted: dict[str, Any],
     ) -> None:
         self.missing_devices: set[str] = set()
-        self._nodes, self._read, self._named = nodes, read, stock | trusted
-        self._trusted = {id(thing) for thing in trusted.values()}
+        self._nodes, self._read, self._named = nodes, read, allowed | trusted
+        self._trusted = {id(value) for value in trusted.values()}
         self._built: dict[int, Any] = {}
-        self._waiting: list[tuple[int, Callable[[], Any]]] = []
-        self._present = functools.cache(lambda device: device_if_present(device) is not None)
+        self._pending: list[tuple[int, Callable[[], object]]] = []
+        self._has_device = functools.cache(lambda device: device_if_present(device) is not None)
         self._defaults = functools.cache(_defaults)
 
-    def whole(self, root: Any) -> Any:
-        """The value that the document is about."""
+    def decode(self, root: Any) -> Any:
+        """Return the object that `root` refers to, with all states applied."""
         value = self._value(root)
-        self._settle()
+        self._apply_states()
         for built in self._built.values() if self.missing_devices else ():
             if issubclass(type(built), torch.optim.Optimizer):
-                _leave_gpu(built)
+                _disable_capturable(built)
         return value
 
-    def _settle(self) -> None:
-        steps, self._waiting = sorted(self._waiting, key=lambda pair: pair[0]), []
+    def _apply_states(self) -> None:
+        steps, self._pending = sorted(self._pending, key=lambda pair: pair[0]), []
         for _, step in steps:
             step()
 
@@ -75,7 +80,7 @@ class Decoder:
             return value
         (index,) = value
         if index not in self._built:
-            # In a cycle through a value that can't be made blank, the inner visit ends first.
+            # In a cycle through an immutable value, the inner visit finishes first and wins.
             self._built.setdefault(index, self._build(index, self._nodes[index]))
         return self._built[index]
 
@@ -84,18 +89,18 @@ class Decoder:
 
     def _keys(self, values: list[Any]) -> list[Any]:
         keys = self._items(values)
-        if any(map(_hashes_its_state, keys)):
-            self._settle()
+        if any(map(_hash_needs_state, keys)):
+            self._apply_states()
         return keys
 
     def _entries(self, keys: Any, values: Any) -> dict[Any, Any]:
         entries = dict(zip(keys, self._items(values), strict=True))
         for key, value in entries.items():
-            if type(value) not in PLAIN and is_special(key, value):
+            if type(value) not in PLAIN and is_special_method(key, value):
                 raise ValueError(f"it would replace the method {key}")
         return entries
 
-    def _build(self, index: int, node: dict[str, Any]) -> Any:
+    def _build(self, index: int, node: Node) -> Any:
         kind = node["kind"]
         if kind == "list":
             self._built[index] = []
@@ -118,128 +123,131 @@ class Decoder:
         parts = self._entries(node["parts"], list(node["parts"].values()))
         if kind == "partial":
             state = (parts["func"], parts["args"], parts["keywords"], parts["attributes"])
-            partial: Any = functools.partial(_too_soon)
-            self._waiting.append((_PLAIN, lambda: partial.__setstate__(state)))
+            partial: Any = functools.partial(_unfinished_partial)
+            self._pending.append((_PLAIN_STATE, lambda: partial.__setstate__(state)))
             return partial
-        if kind == "method" and is_method(parts["func"]):
+        if kind == "method" and can_be_bound(parts["func"]):
             return types.MethodType(parts["func"], parts["of"])
         if kind == "own method":
-            return self._own_method(**parts)
+            return self._user_method(**parts)
         return RECIPES[kind].join(**parts)
 
     def _memory(self, array: str, device: str | None) -> torch.Tensor:
         if device is None:
             return self._read(array)
-        # The copy is aligned as torch's own tensors are, on which the last digit may depend.
-        return self._read(array).to(self._at_hand(device), copy=True)
+        # Copy to get torch's usual alignment, which can affect the last digit of results.
+        return self._read(array).to(self._available_device(device), copy=True)
 
-    def _at_hand(self, device: Any) -> Any:
-        """The device, or the CPU on a machine without it."""
+    def _available_device(self, device: Any) -> Any:
+        """Return `device`, or the CPU if this machine doesn't have it."""
         if isinstance(device, list | tuple):
-            kept = [each for each in device if self._at_hand(each) == each]
+            kept = [each for each in device if self._available_device(each) == each]
             return device if len(kept) == len(device) else kept or "cpu"
         try:
-            if not isinstance(device, str | int | torch.device) or self._present(device):
+            if not isinstance(device, str | int | torch.device) or self._has_device(device):
                 return device
-        except ValueError:  # a misspelt one, which fit will refuse
+        except ValueError:  # an invalid name, which `fit` will reject
             return device
         self.missing_devices.add(str(device))
         return "cpu"
 
-    def _own_method(self, of: Any, name: str) -> Any:
+    def _user_method(self, of: Any, name: str) -> Any:
         cls = of if issubclass(type(of), type) else type(of)
         method = inspect.getattr_static(cls, name)
-        if not is_own_code(getattr(method, "__func__", method)) or name.startswith("__"):
+        if not is_user_function(getattr(method, "__func__", method)) or name.startswith("__"):
             raise ValueError(f"it asks for the method {name} of {cls.__name__}")
         return method.__get__(None if of is cls else of, cls)
 
-    def _object(self, index: int, node: dict[str, Any]) -> Any:
-        make = self._named[node["type"]]
-        trusted = id(make) in self._trusted
+    def _object(self, index: int, node: Node) -> Any:
+        constructor = self._named[node["type"]]
+        trusted = id(constructor) in self._trusted
         arguments = self._items(node.get("arguments", []))
         if index in self._built:
             return self._built[index]
-        if trusted and arguments and not hasattr(make, "_fields"):  # unless a named tuple
-            self._settle()
+        if trusted and arguments and not hasattr(constructor, "_fields"):  # unless a named tuple
+            self._apply_states()
         if node["kind"] == "object":
-            made = make.__new__(make, *arguments)
-            if issubclass(make, torch.nn.Module):
-                revive(made, node.get("parametrized", []))
-        elif trusted or is_compiled(make):
-            made = make(*arguments)
+            obj = constructor.__new__(constructor, *arguments)
+            if issubclass(constructor, torch.nn.Module):
+                revive(obj, node.get("parametrized", []))
+        elif trusted or is_compiled(constructor):
+            obj = constructor(*arguments)
         else:
             raise ValueError(f"it would call {node['type']}")
-        self._built[index] = made
+        self._built[index] = obj
 
         state = self._value(node["state"]) if "state" in node else _NO_STATE
         if "attributes" in node:
             state = self._entries(node["attributes"], list(node["attributes"].values()))
-            self._bring_up_to_date(type(made), state)
+            self._update_state(type(obj), state)
         items = self._items(node.get("items", []))
         entries = self._entries(self._keys(node.get("keys", [])), node.get("values", []))
-        hook = (
-            None if issubclass(type(made), NeuralNet) else getattr(type(made), "__setstate__", None)
+        is_net = issubclass(type(obj), NeuralNet)  # whose `__setstate__` would unpickle
+        setstate = None if is_net else getattr(type(obj), "__setstate__", None)
+        phase = (
+            _PLAIN_STATE if setstate in (None, BaseEstimator.__setstate__) else _LIBRARY_SETSTATE
         )
-        turn = _PLAIN if hook in (None, BaseEstimator.__setstate__) else _LOOKING
-        step = functools.partial(_fill, made, hook, state, items, entries)
-        self._waiting.append((_OWN if is_own_code(hook) else turn, step))
-        return made
+        step = functools.partial(_set_state, obj, setstate, state, items, entries)
+        self._pending.append((_USER_SETSTATE if is_user_function(setstate) else phase, step))
+        return obj
 
-    def _bring_up_to_date(self, cls: type, state: dict[str, Any]) -> None:
-        """Give an object the parameters that its class has gained, and a device that is here."""
+    def _update_state(self, cls: type, state: dict[str, Any]) -> None:
+        """Add the defaults of parameters that are new in `cls`, and replace a missing device."""
         is_net = issubclass(cls, NeuralNet)
-        ours = [base for base in cls.__mro__ if base.__module__.startswith("skens.")]
-        known = ours[:1] if id(cls) in self._trusted else [cls]
+        skens_bases = [base for base in cls.__mro__ if base.__module__.startswith("skens.")]
+        known = skens_bases[:1] if id(cls) in self._trusted else [cls]
         for each in known + [NeuralNet] * is_net:
             for name in self._defaults(each).keys() - state.keys():
                 if not hasattr(cls, name):
                     state[name] = copy.deepcopy(self._defaults(each)[name])
-        if (is_net or ours) and "device" in state:
-            state["device"] = self._at_hand(state["device"])
+        if (is_net or skens_bases) and "device" in state:
+            state["device"] = self._available_device(state["device"])
 
 
-def _defaults(cls: type) -> dict[str, Any]:
+def _defaults(cls: type) -> dict[str, object]:
     if not issubclass(cls, BaseEstimator | Callback):
         return {}
     parameters = inspect.signature(cls).parameters.values()
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
-def _hashes_its_state(key: Any) -> bool:
+def _hash_needs_state(key: Any) -> bool:
     if type(key) in (tuple, frozenset):
-        return any(map(_hashes_its_state, key))
+        return any(map(_hash_needs_state, key))
     return (
         type(key) not in PLAIN
-        and is_own_code(type(key).__hash__)
+        and is_user_function(type(key).__hash__)
         and not isinstance(key, enum.Enum)
     )
 
 
-def _too_soon(*args: Any, **keywords: Any) -> None:
+def _unfinished_partial(*args: object, **keywords: object) -> None:
     raise ValueError("it would call a function while it is loaded")
 
 
-def _fill(made: Any, hook: Any, state: Any, items: list[Any], entries: dict[Any, Any]) -> None:
+def _set_state(
+    obj: Any, setstate: Any, state: Any, items: list[Any], entries: dict[Any, Any]
+) -> None:
     for item in items:
-        type(made).append(made, item)
+        type(obj).append(obj, item)
     for key, value in entries.items():
-        made[key] = value
+        obj[key] = value
     if state is _NO_STATE:
         return
-    if hook is not None:
-        hook(made, state)
+    if setstate is not None:
+        setstate(obj, state)
         return
     attributes, slots = state if isinstance(state, tuple) else (state, {})
     if attributes:
-        vars(made).update(attributes)
+        vars(obj).update(attributes)
     for name, value in slots.items():
-        if not isinstance(getattr(type(made), name), types.MemberDescriptorType):
-            raise ValueError(f"{name} is no slot of {type(made).__name__}")
-        object.__setattr__(made, name, value)
+        if not isinstance(getattr(type(obj), name), types.MemberDescriptorType):
+            raise ValueError(f"{name} is no slot of {type(obj).__name__}")
+        object.__setattr__(obj, name, value)
 
 
-def _leave_gpu(optimizer: torch.optim.Optimizer) -> None:
-    """Switch off what an optimizer can do only on a GPU, if its weights have left theirs."""
+def _disable_capturable(optimizer: torch.optim.Optimizer) -> None:
+    """Turn off `capturable`, which needs a GPU, for parameters that were moved to the CPU."""
     for group in optimizer.param_groups:
         on_cpu = all(isinstance(p, torch.Tensor) and p.is_cpu for p in group["params"])
         if on_cpu and group.get("capturable") is True:

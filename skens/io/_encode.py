@@ -1,7 +1,7 @@
-"""Turn an estimator into a JSON document and arrays.
+"""Encode an estimator as a JSON document and arrays.
 
-The document is a list of nodes. Inside a node a value is null, a boolean, a number, a text, or
-``[n]``, which stands for node n. So whatever is shared, or refers to itself, stays that way.
+The document is a list of nodes. Inside a node a value is null, a boolean, a number, a string, or
+``[n]``, a reference to node n. Shared objects and reference cycles are therefore preserved.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import functools
 import inspect
 import io
 import types
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ from torch.nn.utils import parametrize
 from skens._utils._checks import first_line
 from skens._utils._parametrized import parametrized_state
 from skens.io import _frames, _recipes, _torch
-from skens.io._names import is_compiled, is_own_code, own_name, stock_name
+from skens.io._names import allowed_name, is_compiled, is_user_function, qualified_name
 from skens.io._recipes import Memory, Unstorable
+
+Node = dict[str, Any]
 
 RECIPES = {**_recipes.RECIPES, **_frames.RECIPES, **_torch.RECIPES}
 PLAIN = {types.NoneType, bool, int, float, str}
@@ -33,48 +36,51 @@ MAPPINGS = {
     "defaultdict": collections.defaultdict,
     "Counter": collections.Counter,
 }
-_KINDS: dict[Any, str] = {cls: kind for kind, cls in (SEQUENCES | MAPPINGS).items()}
+_KINDS: dict[type, str] = {cls: kind for kind, cls in (SEQUENCES | MAPPINGS).items()}
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-_NO_VALUES = (io.IOBase, types.ModuleType, torch.UntypedStorage, torch.TypedStorage)
+_UNSTORABLE_TYPES = (io.IOBase, types.ModuleType, torch.UntypedStorage, torch.TypedStorage)
 
 
-def is_special(key: Any, value: Any) -> bool:
-    """Whether this entry could stand in for a method that Python calls, as in `copy.deepcopy`."""
+def is_special_method(key: object, value: object) -> bool:
+    """Return whether an entry could override a special method, such as `__deepcopy__`."""
     special = isinstance(key, str) and key[:2] == key[-2:] == "__" and key != "__wrapped__"
     return special and callable(value)
 
 
-def is_method(function: Any) -> bool:
-    """Whether a function may be bound to an object: the user's, or one written in a class."""
-    return is_own_code(function) or (inspect.isfunction(function) and "." in function.__qualname__)
+def can_be_bound(function: object) -> bool:
+    """Return whether a file may bind `function`: it is the user's, or defined in a class."""
+    return is_user_function(function) or (
+        inspect.isfunction(function) and "." in function.__qualname__
+    )
 
 
-class _Refused(TypeError):
-    """An error that already says where the value lies."""
+class _LocatedError(TypeError):
+    """An error whose message already has the attribute path of the value."""
 
 
-def encode(estimator: Any) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The document and its arrays, which are not copies."""
+def encode(estimator: object) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Return the document and its arrays, which share memory with the estimator."""
     encoder = _Encoder()
     try:
         root = encoder.value(estimator, "estimator")
-    except _Refused as error:
+    except _LocatedError as error:
         raise TypeError(str(error)) from error.__cause__
     return {"root": root, "nodes": encoder.nodes}, encoder.arrays
 
 
 class _Encoder:
     def __init__(self) -> None:
-        self.nodes: list[dict[str, Any]] = []
+        self.nodes: list[Node] = []
         self.arrays: dict[str, torch.Tensor] = {}
-        self._seen: dict[int, tuple[int, Any]] = {}  # it holds each, so that no id comes twice
+        # Keeps each object alive, so that its id isn't reused.
+        self._seen: dict[int, tuple[int, object]] = {}
         self._names: dict[int, str] = {}
-        self._named: dict[str, Any] = {}
-        self._stock: set[str] = set()
+        self._by_name: dict[str, object] = {}
+        self._allowed: set[str] = set()
         self._recipe_for = functools.cache(_recipe_for)
 
-    def value(self, value: Any, path: str) -> Any:
-        """What stands for a value inside a node."""
+    def value(self, value: object, path: str) -> object:
+        """Return a plain value unchanged, and a reference to its node for any other."""
         if type(value) in PLAIN:
             return value
         value = _torch.uncompiled(value)
@@ -84,18 +90,18 @@ class _Encoder:
             self.nodes.append(node := {})
             try:
                 node.update(self._node(value, path))
-            except (_Refused, MemoryError):
+            except (_LocatedError, MemoryError):
                 raise
             except Unstorable as error:
-                raise _Refused(f"Can't save {path}: it is {error}.") from None
+                raise _LocatedError(f"Can't save {path}: it is {error}.") from None
             except Exception as error:
-                raise _Refused(
+                raise _LocatedError(
                     f"Can't save {path}: the state of a {type(value).__name__} can't be read "
                     f"({first_line(error)}). Take it out of the estimator first."
                 ) from error
         return [self._seen[id(identity)][0]]
 
-    def _node(self, value: Any, path: str) -> dict[str, Any]:
+    def _node(self, value: Any, path: str) -> Node:
         cls: Any = type(value)
         if cls in _KINDS:
             if not isinstance(value, dict):
@@ -118,40 +124,40 @@ class _Encoder:
             if self._name(value).startswith("joblib."):
                 raise Unstorable("a class of joblib's. Give an instance")
             return {"kind": "name", "type": self._name(value)}
-        if isinstance(value, _NO_VALUES):
+        if isinstance(value, _UNSTORABLE_TYPES):
             what = "an open file" if isinstance(value, io.IOBase) else f"a {cls.__name__}"
             raise Unstorable(f"{what}. Take it out of the estimator first")
         return self._object(value, path)
 
-    def _items(self, values: Any, path: str) -> list[Any]:
+    def _items(self, values: Iterable[object], path: str) -> list[object]:
         return [
             each if type(each) in PLAIN else self.value(each, f"{path}[{index}]")
             for index, each in enumerate(values)
         ]
 
-    def _entries(self, mapping: Any, path: str) -> dict[str, Any]:
+    def _entries(self, mapping: Mapping[Any, object], path: str) -> Node:
         head, _, table = path.rpartition(".")
         values = []
         for index, (key, each) in enumerate(mapping.items()):
             if type(each) not in PLAIN:
-                place = f"{key!r:.60}" if type(key) in PLAIN else index
-                inner = f"{head}.{key}" if table in _MODULE_TABLES else f"{path}[{place}]"
+                label = f"{key!r:.60}" if type(key) in PLAIN else index
+                inner = f"{head}.{key}" if table in _MODULE_TABLES else f"{path}[{label}]"
                 each = self._entry(key, each, inner)
             values.append(each)
         return {"keys": self._items(mapping, f"{path}.keys()"), "values": values}
 
-    def _attributes(self, state: dict[str, Any], path: str) -> dict[str, Any]:
+    def _attributes(self, state: dict[str, Any], path: str) -> Node:
         return {
             name: each if type(each) in PLAIN else self._entry(name, each, f"{path}.{name}")
             for name, each in state.items()
         }
 
-    def _entry(self, key: Any, value: Any, path: str) -> Any:
-        if is_special(key, value):
+    def _entry(self, key: object, value: object, path: str) -> object:
+        if is_special_method(key, value):
             raise Unstorable(f"given its own {key}, which a file may not set. Remove that")
         return self.value(value, path)
 
-    def _memory(self, memory: Memory, path: str) -> dict[str, Any]:
+    def _memory(self, memory: Memory, path: str) -> Node:
         name = path.removeprefix("estimator.").removesuffix(".memory")
         name = name.encode(errors="backslashreplace").decode()
         name = f"{name}#{len(self.arrays)}" if name in self.arrays or name[:2] == "__" else name
@@ -159,22 +165,22 @@ class _Encoder:
         device = None if memory.owner is None else str(memory.values.device)
         return {"kind": "memory", "array": name, "device": device}
 
-    def _method(self, method: types.MethodType, path: str) -> dict[str, Any]:
+    def _method(self, method: types.MethodType, path: str) -> Node:
         owner, function = method.__self__, method.__func__
         cls = owner if isinstance(owner, type) else type(owner)
         name = getattr(function, "__name__", "")
-        if is_own_code(function) and getattr(cls, name, None) in (function, method):
+        if is_user_function(function) and getattr(cls, name, None) in (function, method):
             if name.startswith("__"):
                 raise Unstorable(f"the special method {name}. Wrap it in a function, with def")
             return {"kind": "own method", "parts": {"of": self.value(owner, path), "name": name}}
-        if not is_method(function):
+        if not can_be_bound(function):
             raise Unstorable("a function bound by hand. Use functools.partial")
         return {"kind": "method", "parts": self._attributes({"func": function, "of": owner}, path)}
 
-    def _name(self, thing: Any) -> str:
-        if id(thing) not in self._names:
-            known = stock_name(thing)
-            name = known or own_name(thing)
+    def _name(self, obj: object) -> str:
+        if id(obj) not in self._names:
+            known = allowed_name(obj)
+            name = known or qualified_name(obj)
             if "<lambda>" in name:
                 raise Unstorable("a lambda, which has no name. Write it as a function, with def")
             if name.startswith("skens._export."):
@@ -184,33 +190,37 @@ class _Encoder:
                 )
             if not known and name.startswith("skens."):
                 raise Unstorable(f"{name}, which is not part of a public estimator")
-            if self._named.setdefault(name, thing) is not thing:
+            if self._by_name.setdefault(name, obj) is not obj:
                 raise Unstorable(
                     f"the second class or function called {name}, and a file tells them apart by "
                     "name. Rename one; or if it was defined again since fit, fit again"
                 )
-            self._names[id(thing)] = name
-            self._stock.update([name] if known else [])
-        return self._names[id(thing)]
+            self._names[id(obj)] = name
+            self._allowed.update([name] if known else [])
+        return self._names[id(obj)]
 
-    def _object(self, value: Any, path: str) -> dict[str, Any]:
+    def _object(self, value: Any, path: str) -> Node:
         reduced = _reduce(value)
         if isinstance(reduced, str):  # a global, such as a ufunc
             return {"kind": "name", "type": self._name(value)}
-        make, arguments, *rest = reduced
+        constructor, arguments, *rest = reduced
         state, items, entries, setter = rest + [None] * (4 - len(rest))
-        if make is getattr or setter is not None:
+        if constructor is getattr or setter is not None:
             raise Unstorable(f"{value!r:.80}, which has no name. Wrap it in a function, with def")
         node: dict[str, Any] = {"kind": "call"}
-        if make is copyreg.__newobj__:  # type: ignore[attr-defined]
-            node["kind"], make, arguments = "object", arguments[0], arguments[1:]
-        node["type"] = self._name(make)
-        if node["kind"] == "call" and node["type"] in self._stock and not is_compiled(make):
+        if constructor is copyreg.__newobj__:  # type: ignore[attr-defined]
+            node["kind"], constructor, arguments = "object", arguments[0], arguments[1:]
+        node["type"] = self._name(constructor)
+        if (
+            node["kind"] == "call"
+            and node["type"] in self._allowed
+            and not is_compiled(constructor)
+        ):
             raise Unstorable(f"a {type(value).__name__}, which only pickle can restore")
         if arguments:
             node["arguments"] = self._items(arguments, path)
         if isinstance(value, torch.nn.Module) and isinstance(state, dict):
-            state = _torch.without_idle_tables(state)
+            state = _torch.without_default_state(state)
             if parametrize.is_parametrized(value):
                 node["parametrized"] = list(value.parametrizations)  # type: ignore[arg-type]
         if type(state) is dict and all(type(name) is str for name in state):
@@ -232,17 +242,17 @@ def _recipe_for(cls: type) -> str | None:
     return None
 
 
-def _is_builtin(value: Any) -> bool:
-    """Whether this is a compiled function that is bound to no object."""
+def _is_builtin(value: object) -> bool:
+    """Return whether `value` is a compiled function that is not bound to an object."""
     if isinstance(value, types.MethodDescriptorType):
         return True
     return inspect.isbuiltin(value) and isinstance(value.__self__, types.ModuleType | None)
 
 
 def _reduce(value: Any) -> Any:
-    """The object as pickle would take it apart, with the steps that suit only pickle left out."""
+    """Like `__reduce_ex__`, but without the steps that only pickle could undo."""
     cls, new = type(value), copyreg.__newobj__  # type: ignore[attr-defined]
-    if isinstance(value, NeuralNet):  # its own state holds a pickle
+    if isinstance(value, NeuralNet):  # its `__getstate__` would pickle the module
         return new, (cls,), dict(vars(value))
     if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
         cls = parametrize.type_before_parametrizations(value)
@@ -253,9 +263,9 @@ def _reduce(value: Any) -> Any:
         return object.__reduce_ex__(value, 4)
     registered = copyreg.dispatch_table.get(cls)
     reduced: Any = registered(value) if registered else value.__reduce_ex__(4)
-    maker = "" if isinstance(reduced, str) else getattr(reduced[0], "__name__", "")
-    if maker == "newObj" and is_compiled(cls):
+    constructor_name = "" if isinstance(reduced, str) else getattr(reduced[0], "__name__", "")
+    if constructor_name == "newObj" and is_compiled(cls):
         return new, (cls,), *reduced[2:]
-    if maker.startswith("__pyx_unpickle") and is_compiled(cls):  # as Cython writes them
+    if constructor_name.startswith("__pyx_unpickle") and is_compiled(cls):  # as Cython writes them
         return new, (cls,), reduced[2] if len(reduced) > 2 else reduced[1][2]
     return reduced

@@ -1,8 +1,8 @@
-"""The format's version, and the steps that bring an older file up to it.
+"""The version of the file format, and the migrations from older versions.
 
-A parameter that an estimator has gained needs no step: it gets its default. For any other change
-to what is stored, raise FORMAT, add a step, and run tests/io/fixtures/write.py, which adds files
-of the new format beside the old ones. A step edits the document in place::
+A new parameter of an estimator needs no migration: it gets its default. For any other change to
+what is stored, increment FORMAT, add a migration, and run tests/io/fixtures/write.py, which adds
+files of the new format beside the old ones. A migration edits the document in place::
 
     def _rename_rate(document):
         for node in document["nodes"]:
@@ -22,6 +22,6 @@ MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {}  # from each format
 
 
 def migrate(document: dict[str, Any], version: int) -> None:
-    """Bring a document of this format version up to the current one."""
+    """Migrate a document from format `version` to the current format, in place."""
     for older in range(version, FORMAT):
         MIGRATIONS[older](document)

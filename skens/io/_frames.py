@@ -1,21 +1,22 @@
-"""Recipes for pandas' values, which keep nothing of how it holds them."""
+"""Recipes for pandas objects. They store none of pandas' internals."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
+from datetime import tzinfo
 
 import numpy as np
 import pandas as pd
 from pandas.api.extensions import ExtensionArray, ExtensionDtype
 
-from skens.io._recipes import Recipe, Unstorable, by_attributes
+from skens.io._recipes import Parts, Recipe, Unstorable, by_attributes
 
 
-def _values(column: Any) -> Any:
+def _values(column: pd.Series | pd.Index) -> np.ndarray | ExtensionArray:
     return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 
-def _split_frame(frame: pd.DataFrame) -> dict[str, Any]:
+def _split_frame(frame: pd.DataFrame) -> Parts:
     types = set(frame.dtypes)
     if len(types) == 1 and isinstance(types.pop(), np.dtype):
         values = frame.to_numpy()
@@ -24,27 +25,29 @@ def _split_frame(frame: pd.DataFrame) -> dict[str, Any]:
     return {"values": values, "index": frame.index, "columns": frame.columns, "attrs": frame.attrs}
 
 
-def _join_frame(values: Any, index: Any, columns: Any, attrs: Any) -> pd.DataFrame:
+def _join_frame(
+    values: np.ndarray | list, index: pd.Index, columns: pd.Index, attrs: dict
+) -> pd.DataFrame:
     if isinstance(values, np.ndarray):
         frame = pd.DataFrame(values, dtype=values.dtype, copy=False)
     else:
-        series = {place: pd.Series(each, dtype=each.dtype) for place, each in enumerate(values)}
+        series = {i: pd.Series(each, dtype=each.dtype) for i, each in enumerate(values)}
         frame = pd.DataFrame(series, index=range(len(index)))
     frame.index, frame.columns, frame.attrs = index, columns, attrs
     return frame
 
 
-def _split_index(index: pd.Index) -> dict[str, Any]:
+def _split_index(index: pd.Index) -> Parts:
     step = index.freqstr if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) else None
     return {"values": _values(index), "name": index.name, "step": step}
 
 
-def _join_index(values: Any, name: Any, step: Any) -> pd.Index:
+def _join_index(values: np.ndarray | ExtensionArray, name: Hashable, step: str | None) -> pd.Index:
     index = pd.Index(values, dtype=values.dtype, name=name, tupleize_cols=False)
     return index if step is None else type(index)(index, freq=step)
 
 
-def _split_dtype(dtype: ExtensionDtype) -> dict[str, Any]:
+def _split_dtype(dtype: ExtensionDtype) -> Parts:
     try:
         known = type(pd.api.types.pandas_dtype(str(dtype))) is type(dtype)
     except (TypeError, NotImplementedError):
@@ -54,7 +57,7 @@ def _split_dtype(dtype: ExtensionDtype) -> dict[str, Any]:
     return {"name": str(dtype)}
 
 
-def _join_timestamp(moment: Any, zone: Any) -> pd.Timestamp:
+def _join_timestamp(moment: np.datetime64, zone: tzinfo | None) -> pd.Timestamp:
     stamp = pd.Timestamp(moment)
     return stamp if zone is None else stamp.tz_localize("UTC").tz_convert(zone)
 

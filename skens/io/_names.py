@@ -1,9 +1,9 @@
-"""The names of classes and functions in a file, and which of them may be loaded.
+"""Name the classes and functions in a file, and decide which of them may be loaded.
 
-*Stock* ones need no trust. They come from the fixed list below, and go by their public package, so
-that a file outlives the move of a library's private module. None of them may run text as code,
-import, unpickle or open a file merely by being called. joblib's would make a folder, and so are
-stock only as the class of an object.
+Those on the allowlist below load without `trusted`. They are named by their public package, so a
+file still loads after a library moves a private module. None of them may evaluate code, import,
+unpickle or open a file merely by being called. joblib's classes would create a folder, so they are
+allowed only as the class of an object.
 """
 
 from __future__ import annotations
@@ -20,13 +20,15 @@ from typing import Any
 import numpy as np
 import torch
 
+Trusted = Callable[..., object] | str  # a class, a function or a dotted name
+
 _SKLEARN = """calibration cluster compose covariance cross_decomposition decomposition
     discriminant_analysis dummy ensemble feature_extraction feature_selection frozen
     gaussian_process impute isotonic kernel_approximation kernel_ridge linear_model manifold metrics
     mixture model_selection multiclass multioutput naive_bayes neighbors neural_network pipeline
     preprocessing random_projection semi_supervised svm tree _loss"""
 _SKLEARN_FUNCTIONS = ("feature_selection", "metrics", "metrics.pairwise", "preprocessing")
-_FIRST_IMPORT = {  # what brings all of a package's classes in
+_FIRST_IMPORT = {  # the import that defines all of a package's classes
     "sklearn._loss": "sklearn.ensemble",
     "sklearn.impute": "sklearn.experimental.enable_iterative_imputer",
     "sklearn.model_selection": "sklearn.experimental.enable_halving_search_cv",
@@ -67,18 +69,18 @@ _LISTED = {
 
 
 def _subclass_of(base: type) -> Callable[[Any], bool]:
-    return lambda thing: isinstance(thing, type) and issubclass(thing, base)
+    return lambda obj: isinstance(obj, type) and issubclass(obj, base)
 
 
 def _routine_of(*modules: str) -> Callable[[Any], bool]:
-    return lambda thing: inspect.isroutine(thing) and thing.__module__ in modules
+    return lambda obj: inspect.isroutine(obj) and obj.__module__ in modules
 
 
 def _class_of(package: str) -> Callable[[Any], bool]:
-    return lambda thing: isinstance(thing, type) and thing.__module__.startswith(package)
+    return lambda obj: isinstance(obj, type) and obj.__module__.startswith(package)
 
 
-_PUBLIC: dict[str, Callable[[Any], bool]] = {  # which of a module's public names are stock
+_PUBLIC: dict[str, Callable[[Any], bool]] = {  # which public names of each module are allowed
     "numpy": lambda x: isinstance(x, np.ufunc) or _subclass_of(np.generic)(x),
     "scipy.special": lambda x: isinstance(x, np.ufunc),
     "skorch.callbacks": _class_of("skorch.callbacks"),
@@ -96,105 +98,116 @@ _PUBLIC: dict[str, Callable[[Any], bool]] = {  # which of a module's public name
         for package in _SKLEARN_FUNCTIONS
     },
 }
-_WHOLE = [f"sklearn.{package}" for package in _SKLEARN.split()]  # with their private classes
-_HOMES = sorted({*_LISTED, *_PUBLIC, *_WHOLE})
-_LIBRARIES = {home.partition(".")[0] for home in _HOMES}
+# Including private classes.
+_WHOLE_PACKAGES = [f"sklearn.{package}" for package in _SKLEARN.split()]
+_NAMESPACES = sorted({*_LISTED, *_PUBLIC, *_WHOLE_PACKAGES})
+_LIBRARIES = {namespace.partition(".")[0] for namespace in _NAMESPACES}
 
 
 @functools.cache
-def _stock_in(home: str) -> dict[str, Any]:
-    importlib.import_module(_FIRST_IMPORT.get(home, home.partition("._")[0]))
-    module = sys.modules.get(home)
+def _allowed_in(namespace: str) -> dict[str, Any]:
+    importlib.import_module(_FIRST_IMPORT.get(namespace, namespace.partition("._")[0]))
+    module = sys.modules.get(namespace)
     found: dict[str, Any] = {}
-    if home in _WHOLE:
+    if namespace in _WHOLE_PACKAGES:
         for name, part in sorted(sys.modules.copy().items()):
-            if f"{name}.".startswith(f"{home}.") and ".tests" not in name:
+            if f"{name}.".startswith(f"{namespace}.") and ".tests" not in name:
                 classes = [x for x in vars(part).values() if isinstance(x, type)]
                 found |= {x.__name__: x for x in classes if _module_of(x) == name}
-    if home in _PUBLIC:
-        found |= {n: x for n, x in vars(module).items() if n[0] != "_" and _PUBLIC[home](x)}
-    for name in _LISTED.get(home, "").split():
+    if namespace in _PUBLIC:
+        found |= {n: x for n, x in vars(module).items() if n[0] != "_" and _PUBLIC[namespace](x)}
+    for name in _LISTED.get(namespace, "").split():
         found[name] = functools.reduce(lambda x, n: getattr(x, n, None), name.split("."), module)
-    return {f"{home}.{name}": thing for name, thing in found.items() if thing is not None}
+    return {f"{namespace}.{name}": obj for name, obj in found.items() if obj is not None}
 
 
-def _module_of(thing: Any) -> str:
-    module = getattr(thing, "__module__", None) or ""
-    return "sklearn._loss._loss" if module == "_loss" else module  # as it was compiled
+def _module_of(obj: object) -> str:
+    module = getattr(obj, "__module__", None) or ""
+    return "sklearn._loss._loss" if module == "_loss" else module  # its compiled name
 
 
-def stock(name: str) -> Any:
-    """The stock class or function of this name, or None."""
-    homes = (home for home in _HOMES if name.startswith(f"{home}."))
-    return next((_stock_in(home)[name] for home in homes if name in _stock_in(home)), None)
+def find_allowed(name: str) -> Any:
+    """Return the allowlisted class or function with this name, or None."""
+    namespaces = (namespace for namespace in _NAMESPACES if name.startswith(f"{namespace}."))
+    return next(
+        (
+            _allowed_in(namespace)[name]
+            for namespace in namespaces
+            if name in _allowed_in(namespace)
+        ),
+        None,
+    )
 
 
-def stock_name(thing: Any) -> str | None:
-    """The name of a class or function if it is stock."""
-    module = _module_of(thing)
+def allowed_name(obj: Any) -> str | None:
+    """Return the name of a class or function on the allowlist, or None for any other."""
+    module = _module_of(obj)
     library = ".".join(module.split(".")[: 2 if module.startswith("sklearn.") else 1])
-    homes = [home for home in _HOMES if f"{home}.".startswith(f"{library}.")]
-    for home in ["numpy", "scipy.special"] if isinstance(thing, np.ufunc) else homes:
-        if names := [name for name, each in _stock_in(home).items() if each is thing]:
-            return min(names, key=lambda name: (name != f"{home}.{thing.__name__}", name))
+    namespaces = [
+        namespace for namespace in _NAMESPACES if f"{namespace}.".startswith(f"{library}.")
+    ]
+    for namespace in ["numpy", "scipy.special"] if isinstance(obj, np.ufunc) else namespaces:
+        if names := [name for name, each in _allowed_in(namespace).items() if each is obj]:
+            return min(names, key=lambda name: (name != f"{namespace}.{obj.__name__}", name))
     return None
 
 
-def is_compiled(cls: Any) -> bool:
-    """Whether this is one of scikit-learn's compiled classes, whose constructor a file may call."""
+def is_compiled(cls: object) -> bool:
+    """Return whether `cls` is a compiled scikit-learn class, whose constructor a file may call."""
     if not isinstance(cls, type) or not _module_of(cls).startswith("sklearn."):
         return False
     return sys.modules[_module_of(cls)].__file__.endswith((".so", ".pyd"))  # type: ignore[union-attr]
 
 
-def is_own_code(function: Any) -> bool:
-    """Whether this is a Python function from outside the libraries that stock classes come from."""
+def is_user_function(function: object) -> bool:
+    """Return whether `function` is a Python function from outside the allowlisted libraries."""
     library = _module_of(function).partition(".")[0]
     return inspect.isfunction(function) and library not in _LIBRARIES
 
 
-def own_name(thing: Any) -> str:
-    """Where a class or function says that it was defined."""
-    name = thing.__name__ if inspect.isbuiltin(thing) else getattr(thing, "__qualname__", None)
-    module = _module_of(getattr(thing, "__objclass__", thing))
-    return f"{module}.{name or thing.__name__}"
+def qualified_name(obj: Any) -> str:
+    """Return the module and qualified name of a class or function."""
+    name = obj.__name__ if inspect.isbuiltin(obj) else getattr(obj, "__qualname__", None)
+    module = _module_of(getattr(obj, "__objclass__", obj))
+    return f"{module}.{name or obj.__name__}"
 
 
-def read_trusted(trusted: Any) -> list[tuple[str, Any]]:
-    """The caller's `trusted` as pairs of a name and the object, or a dotted name for it."""
-    given = [] if trusted is None else trusted
+def read_trusted(trusted: object) -> list[tuple[str, Trusted]]:
+    """Normalize the `trusted` argument to pairs of a name and an object or its dotted name."""
+    given: Any = [] if trusted is None else trusted
     if isinstance(given, str | type) or not isinstance(given, Iterable):
         given = [given]
     pairs = list(given.items()) if isinstance(given, Mapping) else [(None, x) for x in given]
-    for _, thing in pairs:
-        if not (isinstance(thing, str) or (callable(thing) and hasattr(thing, "__name__"))):
+    for _, obj in pairs:
+        if not (isinstance(obj, str) or (callable(obj) and hasattr(obj, "__name__"))):
             raise TypeError(
-                f"trusted holds {thing!r:.60}, which is neither a class, a function nor a dotted "
+                f"trusted holds {obj!r:.60}, which is neither a class, a function nor a dotted "
                 "name. List each one that you trust, such as trusted=[MyModule]."
             )
-    return [(name or (x if isinstance(x, str) else own_name(x)), x) for name, x in pairs]
+    return [(name or (x if isinstance(x, str) else qualified_name(x)), x) for name, x in pairs]
 
 
-def find_trusted(names: Iterable[str], trusted: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The objects that the caller gave for those of the names that they gave one for.
+def find_trusted(names: Iterable[str], trusted: list[tuple[str, Trusted]]) -> dict[str, Any]:
+    """Return the trusted object for each of `names` that has one.
 
-    What has moved is known by the last part of its name, where that leaves no doubt.
+    An object that has moved to another module is matched by the last part of its name, if that is
+    unambiguous.
     """
-    names, offers = list(names), dict(trusted)
-    found = {name: offers.pop(name) for name in names if name in offers}
-    wanted = Counter(_last(name) for name in names if name not in found)
+    names, remaining = list(names), dict(trusted)
+    found = {name: remaining.pop(name) for name in names if name in remaining}
+    wanted = Counter(_basename(name) for name in names if name not in found)
     for name in names:
-        alike = [thing for offer, thing in offers.items() if _last(offer) == _last(name)]
-        if name not in found and len(alike) == wanted[_last(name)] == 1:
-            found[name] = alike[0]
-    return {name: _imported(x) if isinstance(x, str) else x for name, x in found.items()}
+        matches = [obj for key, obj in remaining.items() if _basename(key) == _basename(name)]
+        if name not in found and len(matches) == wanted[_basename(name)] == 1:
+            found[name] = matches[0]
+    return {name: _import_trusted(x) if isinstance(x, str) else x for name, x in found.items()}
 
 
-def _last(name: str) -> str:
+def _basename(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def _imported(name: str) -> Any:
+def _import_trusted(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -1,7 +1,7 @@
-"""How values are taken apart and put together: Python's, NumPy's, SciPy's and the history.
+"""Recipes that split a value into parts and join them again, for Python, NumPy, SciPy and skorch.
 
-A recipe goes through its library's public constructors, and so does not depend on its version.
-Its name and the names of its parts are the file format: they never change without a migration.
+A recipe uses only its library's public constructors, so it doesn't depend on the library's version.
+Its key and the names of its parts belong to the file format: changing them needs a migration.
 """
 
 from __future__ import annotations
@@ -24,29 +24,33 @@ import torch
 from scipy import interpolate, sparse, stats
 from skorch.history import History
 
+Parts = dict[str, object]
+
 
 class Unstorable(Exception):
-    """A value that a file can't hold. The message says what it is, and what to do."""
+    """A value that can't be saved. The message says what it is and what to do."""
 
 
 class Memory(NamedTuple):
-    """A part that is written as an array of the file, and comes back as a tensor of bytes."""
+    """A part that is written as an array in the file, and read back as a tensor of bytes."""
 
     values: torch.Tensor  # contiguous
-    owner: Any = None  # parts with the same owner are one
+    owner: object = None  # parts with the same owner are written once
 
 
 class Recipe(NamedTuple):
-    """`split` gives a value's parts by name, and `join` takes them as keywords."""
+    """How to save a type: `split` returns named parts, and `join` takes them as keywords."""
 
-    types: Any
-    split: Callable[[Any], dict[str, Any]]
+    types: type | tuple[type, ...]
+    split: Callable[[Any], Parts]
     join: Callable[..., Any]
     subclasses: bool = False
 
 
-def by_attributes(cls: Any, names: str, join: Any = None, subclasses: bool = False) -> Recipe:
-    """The recipe whose parts are these attributes, which `join` or the class takes in order."""
+def by_attributes(
+    cls: type, names: str, join: Callable[..., object] | None = None, subclasses: bool = False
+) -> Recipe:
+    """Return a recipe that stores the attributes `names`, and passes them to `join` or `cls`."""
     return Recipe(
         cls,
         lambda value: {name: getattr(value, name) for name in names.split()},
@@ -59,7 +63,7 @@ def _by_text(cls: type, subclasses: bool = False) -> Recipe:
     return Recipe(cls, lambda value: {"text": str(value)}, lambda text: cls(text), subclasses)
 
 
-def _split_array(array: np.ndarray) -> dict[str, Any]:
+def _split_array(array: np.ndarray) -> Parts:
     parts = {"dtype": array.dtype, "shape": array.shape}
     if array.dtype.hasobject:
         return {**parts, "items": array.reshape(-1).tolist()}
@@ -74,8 +78,8 @@ def _split_array(array: np.ndarray) -> dict[str, Any]:
 
 
 def _join_array(
-    dtype: Any, shape: Any, items: Any = None, order: Any = "C", memory: Any = None
-) -> Any:
+    dtype: np.dtype, shape: tuple[int, ...], items: Any = None, order: Any = "C", memory: Any = None
+) -> np.ndarray:
     if not np.dtype(dtype).hasobject:
         return np.ndarray(shape, np.dtype(dtype), memory.numpy(), order=order)
     array = np.empty(len(items), dtype)
@@ -84,55 +88,57 @@ def _join_array(
     return array.reshape(shape)
 
 
-def _split_scalar(value: np.generic) -> dict[str, Any]:
+def _split_scalar(value: np.generic) -> Parts:
     plain = value.dtype.char in "efdbhilqBHILQ?U"
     return {"dtype": value.dtype.str, "value": value.item() if plain else np.asarray(value)}
 
 
-def _split_dtype(dtype: np.dtype) -> dict[str, Any]:
+def _split_dtype(dtype: np.dtype) -> Parts:
     if dtype.kind == "T":
         return {"description": "T"}
     return {"description": dtype.descr if dtype.names else dtype.str}
 
 
-def _split_sparse(matrix: Any) -> dict[str, Any]:
+def _split_sparse(matrix: sparse.sparray | sparse.spmatrix) -> Parts:
     kind = matrix.format + ("_array" if isinstance(matrix, sparse.sparray) else "_matrix")
     if matrix.format in ("csr", "csc"):
         arrays = (matrix.data, matrix.indices, matrix.indptr)
         return {"kind": kind, "shape": matrix.shape, "arrays": arrays}
     entries = matrix.tocoo()
-    places = (entries.row, entries.col) if entries.ndim == 2 else tuple(entries.coords)
-    return {"kind": kind, "shape": matrix.shape, "arrays": (entries.data, places)}
+    coords = (entries.row, entries.col) if entries.ndim == 2 else tuple(entries.coords)
+    return {"kind": kind, "shape": matrix.shape, "arrays": (entries.data, coords)}
 
 
-def _join_sparse(kind: str, shape: Any, arrays: Any) -> Any:
-    layout, flavour = kind.split("_")
+def _join_sparse(
+    kind: str, shape: tuple[int, ...], arrays: tuple
+) -> sparse.sparray | sparse.spmatrix:
+    layout, container = kind.split("_")
     if layout not in ("csr", "csc"):
-        entries = sparse.coo_array if flavour == "array" else sparse.coo_matrix
+        entries = sparse.coo_array if container == "array" else sparse.coo_matrix
         return entries(arrays, shape=shape).asformat(layout)
     matrix = vars(sparse)[kind](arrays, shape=shape)
     matrix.check_format(full_check=True)
     return matrix
 
 
-def _split_distribution(frozen: Any) -> dict[str, Any]:
+def _split_distribution(frozen: stats.distributions.rv_frozen) -> Parts:
     if type(vars(stats).get(frozen.dist.name)) is not type(frozen.dist):
         raise Unstorable("a distribution that scipy.stats does not name. Use one that it does")
     return {"name": frozen.dist.name, "args": frozen.args, "keywords": frozen.kwds}
 
 
-def _join_distribution(name: str, args: Any, keywords: Any) -> Any:
+def _join_distribution(name: str, args: tuple, keywords: dict) -> stats.distributions.rv_frozen:
     return member_of(stats, name, stats.rv_continuous | stats.rv_discrete)(*args, **keywords)
 
 
 def member_of(module: types.ModuleType, name: str, kind: Any) -> Any:
-    """What a module holds under this name, which must be of this kind."""
+    """Return a module's attribute `name`, after checking that it is an instance of `kind`."""
     if not isinstance(member := vars(module).get(name), kind):
         raise ValueError(f"{module.__name__} has no {name!r} of the kind needed")
     return member
 
 
-def _join_bits(state: dict[str, Any]) -> np.random.BitGenerator:
+def _join_bit_generator(state: dict[str, Any]) -> np.random.BitGenerator:
     cls = member_of(np.random, state["bit_generator"], type)
     if not issubclass(cls, np.random.BitGenerator):
         raise ValueError(f"{cls} is no bit generator")
@@ -142,36 +148,36 @@ def _join_bits(state: dict[str, Any]) -> np.random.BitGenerator:
 
 
 def _join_random_state(state: dict[str, Any]) -> np.random.RandomState:
-    random = np.random.RandomState(_join_bits(state))
+    random = np.random.RandomState(_join_bit_generator(state))
     random.set_state(state)
     return random
 
 
-def _join_enum(cls: Any, value: Any) -> enum.Enum:
+def _join_enum(cls: type, value: object) -> enum.Enum:
     if not issubclass(cls, enum.Enum):
         raise ValueError(f"{cls} is no enumeration")
     return cls(value)
 
 
-def _split_history(history: History) -> dict[str, Any]:
-    """The batches' records, of which there may be millions, are laid down as columns."""
+def _split_history(history: History) -> Parts:
+    """Split a history. Its batch records, which may be millions, are stored as columns."""
     records = [record for epoch in history for record in epoch.get("batches", ())]
     layouts: dict[tuple[Any, ...], int] = {}
-    which = [layouts.setdefault(tuple(record), len(layouts)) for record in records]
+    layout_ids = [layouts.setdefault(tuple(record), len(layouts)) for record in records]
     rows: list[list[Any]] = [[] for _ in layouts]
-    for layout, record in zip(which, records, strict=True):
+    for layout, record in zip(layout_ids, records, strict=True):
         rows[layout].append(record)
     return {
         "epochs": [{k: len(v) if k == "batches" else v for k, v in e.items()} for e in history],
-        "layouts": _packed(which),
+        "layouts": _pack_column(layout_ids),
         "tables": [
-            {key: _packed([record[key] for record in alike]) for key in keys}
-            for keys, alike in zip(layouts, rows, strict=True)
+            {key: _pack_column([record[key] for record in group]) for key in keys}
+            for keys, group in zip(layouts, rows, strict=True)
         ],
     }
 
 
-def _packed(column: list[Any]) -> Any:
+def _pack_column(column: list[Any]) -> list[Any] | np.ndarray:
     kinds = set(map(type, column))
     if len(column) < 64 or kinds not in ({float}, {int}):
         return column
@@ -183,12 +189,14 @@ def _packed(column: list[Any]) -> Any:
     return narrow if np.array_equal(narrow, values) else values
 
 
-def _join_history(epochs: Any, layouts: Any, tables: Any) -> History:
-    def unpacked(column: Any) -> Any:
+def _join_history(
+    epochs: list[dict], layouts: list[int] | np.ndarray, tables: list[dict]
+) -> History:
+    def unpack(column: list[Any] | np.ndarray) -> list[Any]:
         return column.tolist() if isinstance(column, np.ndarray) else column
 
-    rows = [zip(*map(unpacked, table.values()), strict=True) for table in tables]
-    records = (dict(zip(tables[i], next(rows[i], ()), strict=True)) for i in unpacked(layouts))
+    rows = [zip(*map(unpack, table.values()), strict=True) for table in tables]
+    records = (dict(zip(tables[i], next(rows[i], ()), strict=True)) for i in unpack(layouts))
     for epoch in epochs:
         if "batches" in epoch:
             epoch["batches"] = list(itertools.islice(records, epoch["batches"]))
@@ -245,7 +253,7 @@ RECIPES = {
     "random state": Recipe(
         np.random.RandomState, lambda r: {"state": r.get_state(legacy=False)}, _join_random_state
     ),
-    "bit generator": by_attributes(np.random.BitGenerator, "state", _join_bits, True),
+    "bit generator": by_attributes(np.random.BitGenerator, "state", _join_bit_generator, True),
     "generator": by_attributes(np.random.Generator, "bit_generator"),
     "sparse": Recipe((sparse.spmatrix, sparse.sparray), _split_sparse, _join_sparse, True),
     "distribution": Recipe(

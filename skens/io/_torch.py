@@ -1,4 +1,4 @@
-"""Recipes for torch's values, and the part of a module that is the same in every torch."""
+"""Recipes for torch objects, and the part of a module's state that is version-independent."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ import torch
 from torch import nn
 
 from skens._utils._checks import device_if_present
-from skens.io._recipes import Memory, Recipe, Unstorable, member_of
+from skens.io._recipes import Memory, Parts, Recipe, Unstorable, member_of
 
 _LAZY = {"parameter": nn.UninitializedParameter, "buffer": nn.UninitializedBuffer}
-_BLANK = vars(nn.Module())
+_DEFAULT_STATE = vars(nn.Module())
 
 
-def _split_tensor(tensor: torch.Tensor) -> dict[str, Any]:
-    odd = tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn or tensor.is_meta
-    if odd or type(tensor) not in (torch.Tensor, nn.Parameter):
+def _split_tensor(tensor: torch.Tensor) -> Parts:
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn or tensor.is_meta
+    if special or type(tensor) not in (torch.Tensor, nn.Parameter):
         raise Unstorable("a special kind of tensor. Only plain dense and sparse ones can be saved")
-    parts = {
+    parts: Parts = {
         "parameter": type(tensor) is nn.Parameter,
         "trained": tensor.requires_grad and tensor.is_leaf,
         "attributes": vars(tensor) or None,
@@ -29,16 +29,18 @@ def _split_tensor(tensor: torch.Tensor) -> dict[str, Any]:
         return parts | {
             "sparse": (entries.indices(), entries.values(), values.shape, values.layout)
         }
-    # All of its storage is kept, once, so that tensors that share memory go on sharing it.
+    # The whole storage is saved, once, so that views still share memory after loading.
     storage = values.untyped_storage()
-    whole = values
+    buffer = values
     if not values.is_contiguous() or values.nbytes != storage.nbytes():
-        whole = values.new_empty(0).set_(storage)
+        buffer = values.new_empty(0).set_(storage)
     view = [list(values.shape), list(values.stride()), values.storage_offset()]
-    return parts | {"dtype": values.dtype, "view": view, "memory": Memory(whole, storage)}
+    return parts | {"dtype": values.dtype, "view": view, "memory": Memory(buffer, storage)}
 
 
-def _join_tensor(parameter: bool, trained: bool, attributes: Any, **parts: Any) -> torch.Tensor:
+def _join_tensor(
+    parameter: bool, trained: bool, attributes: dict | None, **parts: Any
+) -> torch.Tensor:
     if "sparse" in parts:
         *entries, layout = parts["sparse"]
         values = torch.sparse_coo_tensor(*entries, check_invariants=True).coalesce()
@@ -52,12 +54,12 @@ def _join_tensor(parameter: bool, trained: bool, attributes: Any, **parts: Any) 
     return tensor
 
 
-def _split_lazy(tensor: Any) -> dict[str, Any]:
+def _split_lazy(tensor: torch.Tensor) -> Parts:
     kind = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
     return {"kind": kind, "trained": tensor.requires_grad, "dtype": tensor.dtype}
 
 
-def _split_generator(generator: torch.Generator) -> dict[str, Any]:
+def _split_generator(generator: torch.Generator) -> Parts:
     device, seed = str(generator.device), generator.initial_seed()
     return {"device": device, "seed": seed, "state": generator.get_state()}
 
@@ -88,12 +90,16 @@ RECIPES = {
 
 
 def uncompiled(value: Any) -> Any:
-    """The module inside what `torch.compile` returned; any other value as it is."""
+    """Unwrap a module from `torch.compile`. Any other value is returned unchanged."""
     if isinstance(value, nn.Module) and type(value).__name__ == "OptimizedModule":
         return next(value.children())
     return value
 
 
-def without_idle_tables(state: dict[str, Any]) -> dict[str, Any]:
-    """A module's state, less its empty tables: each torch has its own, which `revive` makes."""
-    return {k: v for k, v in state.items() if k == "training" or k not in _BLANK or v != _BLANK[k]}
+def without_default_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Drop a module's empty hook and parameter dicts. They vary by version; `revive` adds them."""
+    return {
+        k: v
+        for k, v in state.items()
+        if k == "training" or k not in _DEFAULT_STATE or v != _DEFAULT_STATE[k]
+    }
