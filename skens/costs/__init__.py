@@ -1,7 +1,7 @@
-"""Say how the members' labels relate to the target labels.
+"""Build matrices that relate the members' labels to the target labels.
 
-Each builder returns a labelled matrix. A combiner takes it as `cost` or as `kernel` alike, and
-aligns it by name.
+Each builder returns a labelled matrix. A combiner accepts it as either `cost` or `kernel`, and
+aligns it by label.
 """
 
 from skens._utils._public import publish as _publish

@@ -1,4 +1,4 @@
-"""Costs from counts on labelled rows."""
+"""Build costs from counts on labelled samples."""
 
 from __future__ import annotations
 
@@ -9,26 +9,27 @@ from scipy import sparse
 
 from skens._utils._checks import check_positive
 from skens._utils._memory import check_fits
+from skens._utils._typing import ArrayLike, Labels, MatrixLike
 from skens.costs._matrices import Cost, Similarity
 from skens.costs._names import (
+    as_label_list,
     as_labels,
     in_sorted_order,
     is_frame,
     labelled_rows,
     locate,
     pick_labels,
-    several,
 )
 from skens.transport._arrays import to_numpy
 from skens.transport._inputs import check_room
 from skens.transport._sparse import ENTRY_BYTES, as_csr
 
 
-def from_cooccurrence(Y: Any, labels: Any = None) -> Cost:
-    """A cost that is low between labels which occur together.
+def from_cooccurrence(Y: Any, labels: Labels | None = None) -> Cost:
+    """Build a cost that is low between labels that occur together.
 
-    It is 1 - n(a, b) / sqrt(n(a) n(b)), where n counts the rows that have the labels: 0 from a
-    label to itself, and 1 between labels that never meet.
+    The cost is 1 - n(a, b) / sqrt(n(a) n(b)), where n counts the rows with those labels: 0 from a
+    label to itself, and 1 between labels that never occur together.
 
     Parameters
     ----------
@@ -47,12 +48,14 @@ def from_cooccurrence(Y: Any, labels: Any = None) -> Cost:
     ship  0.5   0.0   1.0
     tree  1.0   1.0   0.0
     """
-    own = Y.columns if is_frame(Y) else None
+    column_labels = Y.columns if is_frame(Y) else None
     if not sparse.issparse(Y):
-        Y, _ = labelled_rows("Y", Y if own is None else Y.reset_index(drop=True), None, "labels")
+        Y, _ = labelled_rows(
+            "Y", Y if column_labels is None else Y.reset_index(drop=True), None, "labels"
+        )
     Y = as_csr("Y", Y)
-    if len(odd := Y.data[(Y.data != 0) & (Y.data != 1)]):
-        raise ValueError(f"Y holds {odd[0]:.4g}. Give 1 where a row has a label, and else 0.")
+    if len(invalid := Y.data[(Y.data != 0) & (Y.data != 1)]):
+        raise ValueError(f"Y holds {invalid[0]:.4g}. Give 1 where a row has a label, and else 0.")
     pairs = min(int(np.square(Y.sum(axis=1)).sum()), Y.shape[1] ** 2)
     what = f"A cost of up to {pairs:,} pairs of labels"
     check_fits(ENTRY_BYTES * pairs, None, what, "Drop rare labels, or rows with very many.")
@@ -60,18 +63,18 @@ def from_cooccurrence(Y: Any, labels: Any = None) -> Cost:
     both = sparse.coo_array(Y.T @ Y + unused)
     counts = both.diagonal()
     both.data = 1 - both.data / np.sqrt(counts[both.row] * counts[both.col])
-    return Cost(both, pick_labels(own, labels, "labels", Y.shape[1]), fill=1.0)._compact()
+    return Cost(both, pick_labels(column_labels, labels, "labels", Y.shape[1]), fill=1.0)._compact()
 
 
 def from_confusion(
-    y_true: Any,
-    y_pred: Any = None,
+    y_true: MatrixLike,
+    y_pred: ArrayLike | None = None,
     *,
-    labels: Any = None,
-    targets: Any = None,
+    labels: Labels | None = None,
+    targets: Labels | None = None,
     smoothing: float = 1.0,
 ) -> Similarity:
-    """The probability of each target, given the label that a member predicts.
+    """Estimate the probability of each target, given the label that a member predicts.
 
     The member's labels need not be the targets. A combiner's ``learn_cost=True`` does the same
     from probabilities.
@@ -87,7 +90,7 @@ def from_confusion(
         All of the member's labels and all targets, if the rows lack some; or the names of a
         matrix's columns and rows.
     smoothing : float, default=1.0
-        The number of rows that are added for each label, spread evenly over the targets.
+        Pseudo-count that is added for each label, spread evenly over the targets.
 
     Examples
     --------
@@ -100,8 +103,8 @@ def from_confusion(
     check_positive("smoothing", smoothing, also=[0, 0.0])
     if y_pred is None:
         counts, targets = labelled_rows("y_true", y_true, targets, "targets")
-        own = y_true.columns if is_frame(y_true) else None
-        counts, labels = counts.T, pick_labels(own, labels, "labels", counts.shape[1])
+        column_labels = y_true.columns if is_frame(y_true) else None
+        counts, labels = counts.T, pick_labels(column_labels, labels, "labels", counts.shape[1])
         if is_frame(y_true) and targets is None:
             targets = None if labels is None else np.arange(counts.shape[1])
         if counts.min() < 0:
@@ -109,8 +112,8 @@ def from_confusion(
         if labels is not None and targets is not None and labels[-1] == targets[-1] == "All":
             raise ValueError("y_true has totals named 'All'. Make the table with margins=False.")
     else:
-        rows, labels = _codes("y_pred", y_pred, "labels", labels)
-        columns, targets = _codes("y_true", y_true, "targets", targets)
+        rows, labels = _encode_labels("y_pred", y_pred, "labels", labels)
+        columns, targets = _encode_labels("y_true", y_true, "targets", targets)
         if len(rows) != len(columns):
             raise ValueError(
                 f"y_true has {len(columns)} rows, but y_pred has {len(rows)}. Give the same rows."
@@ -119,14 +122,16 @@ def from_confusion(
         counts = np.zeros((len(labels), len(targets)))
         np.add.at(counts, (rows, columns), 1)
     counts = counts + smoothing / counts.shape[1]
-    counts += counts.sum(axis=1, keepdims=True) == 0  # a label never predicted favours no target
+    counts += counts.sum(axis=1, keepdims=True) == 0  # uniform for a label never predicted
     return Similarity(counts / counts.sum(axis=1, keepdims=True), labels, targets)
 
 
-def _codes(name: str, values: Any, known_name: str, known: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Where each value stands among the labels, and those labels."""
+def _encode_labels(
+    name: str, values: MatrixLike, known_name: str, known: Labels | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the index of each value among the labels, and those labels."""
     values = np.asarray(to_numpy(values) if hasattr(values, "detach") else values, dtype=object)
-    given = several(name, values) if values.ndim == 1 else []
+    given = as_label_list(name, values) if values.ndim == 1 else []
     if not 0 < len(given) == values.size or any(isinstance(x, float) and x % 1 for x in given):
         raise ValueError(
             f"{name}={values.tolist()!r:.60} is not valid. Give one label per row, and drop rows "

@@ -8,9 +8,12 @@ from abc import ABC, abstractmethod
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
+import torch
 from scipy import sparse
 
 from skens._utils._checks import check_option, is_number, preview
+from skens._utils._typing import Array, Labels, MatrixLike
 from skens.costs._names import (
     as_dense,
     as_labels,
@@ -28,26 +31,28 @@ from skens.transport._inputs import (
     as_matrix,
     check_room,
     check_similarities,
-    warn_if_shares,
+    warn_if_rows_sum_to_one,
     warn_if_swapped,
 )
 from skens.transport._sparse import as_csr, as_floor, as_sparse_cost
 
 Self = TypeVar("Self", bound="Labelled")
 
-_SMALL = 128 * 128  # up to this many entries, dense products are faster however many are stored
-_DENSE_SHARE = 0.25  # and they are from this share of stored entries on
-_BLOCK = 2**20  # entries in a temporary
+_MAX_DENSE_ENTRIES = 128 * 128  # up to this size, dense products are always faster
+_MAX_SPARSE_DENSITY = 0.25  # above this density, dense products are faster at any size
+_BLOCK_ENTRIES = 2**20  # maximum size of a temporary array
 
 
 class Labelled(ABC):
-    """A dense or sparse matrix with labels. It is never changed, so copies may share it."""
+    """An immutable dense or sparse matrix with row and column labels."""
 
-    _values: Any
-    _rest: float  # the value of what a sparse matrix doesn't store
+    _values: Array  # a NumPy array or a SciPy CSR array
+    labels: Any  # an array, or None if the matrix is aligned by position
+    targets: Any  # likewise
+    _rest: float  # the value of the entries that a sparse matrix doesn't store
     _in_column_order = False  # whether a member's unnamed columns are known to follow the rows
 
-    def _label(self, given: Any, labels: Any, targets: Any) -> None:
+    def _set_labels(self, given: MatrixLike, labels: Labels | None, targets: Labels | None) -> None:
         n_labels, n_targets = self.shape
         index, columns = (given.index, given.columns) if is_frame(given) else (None, None)
         self.labels = pick_labels(index, labels, "labels", n_labels)
@@ -64,40 +69,38 @@ class Labelled(ABC):
         if self.labels is None:
             warn_if_swapped(name, self._values)
             return
-        columns = {str(target): at for at, target in enumerate(self.targets.tolist())}
-        own = [columns.get(str(label), -1) for label in self.labels.tolist()]
-        if min(own) >= 0:
-            warn_if_swapped(name, self._values, np.array(own))
+        columns = {str(target): i for i, target in enumerate(self.targets.tolist())}
+        self_columns = [columns.get(str(label), -1) for label in self.labels.tolist()]
+        if min(self_columns) >= 0:
+            warn_if_swapped(name, self._values, np.array(self_columns))
         else:
-            warn_if_shares(name, self._values)
+            warn_if_rows_sum_to_one(name, self._values)
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The numbers of labels and of targets."""
+        """``(n_labels, n_targets)``."""
         return self._values.shape
 
     @property
     def is_sparse(self) -> bool:
-        """Whether only some of the entries are stored."""
+        """Whether the matrix is stored sparsely."""
         return sparse.issparse(self._values)
 
     def to_numpy(self) -> np.ndarray:
-        """All entries, as a new dense array."""
+        """Return all entries as a new dense array."""
         check_room(self.shape, self._values.dtype.itemsize, "matrix")
         if not self.is_sparse:
             return self._values.copy()
         values, stored = np.full(self.shape, self._rest), self._values.tocoo()
-        values[stored.row, stored.col] = self._with_rest(stored.data)
+        values[stored.row, stored.col] = self._decode_stored(stored.data)
         return values
 
-    def to_frame(self) -> Any:
-        """All entries, as a pandas DataFrame."""
-        import pandas as pd
-
+    def to_frame(self) -> pd.DataFrame:
+        """Return all entries as a pandas DataFrame."""
         return pd.DataFrame(self.to_numpy(), index=self.labels, columns=self.targets, copy=False)
 
-    def for_labels(self: Self, labels: Any) -> Self:
-        """The rows for a member whose columns have no names.
+    def for_labels(self: Self, labels: Labels) -> Self:
+        """Select and order the rows for a member whose columns have no names.
 
         Parameters
         ----------
@@ -114,8 +117,10 @@ class Labelled(ABC):
     def _take(self: Self, rows: np.ndarray, columns: np.ndarray) -> Self:
         taken = copy.copy(self)
         if not all(map(np.array_equal, (rows, columns), map(np.arange, self.shape))):
-            held = self._values
-            taken._values = held[rows][:, columns] if self.is_sparse else part(held, rows, columns)
+            values = self._values
+            taken._values = (
+                values[rows][:, columns] if self.is_sparse else part(values, rows, columns)
+            )
         if self.labels is not None:
             taken.labels, taken.targets = self.labels[rows], self.targets[columns]
         return taken
@@ -126,15 +131,17 @@ class Labelled(ABC):
         return named
 
     def _compact(self: Self) -> Self:
-        """The same entries, held in the form in which products are faster."""
+        """Switch to dense storage, in place, if that makes products faster."""
         size = math.prod(self.shape)
-        if self.is_sparse and (size <= _SMALL or self._values.nnz > _DENSE_SHARE * size):
+        if self.is_sparse and (
+            size <= _MAX_DENSE_ENTRIES or self._values.nnz > _MAX_SPARSE_DENSITY * size
+        ):
             self._values = self.to_numpy()
         return self
 
     @abstractmethod
-    def _with_rest(self, stored: np.ndarray) -> np.ndarray:
-        """The entries that a sparse matrix's stored values stand for."""
+    def _decode_stored(self, stored: np.ndarray) -> np.ndarray:
+        """Convert a sparse matrix's stored values to the entries that they represent."""
 
     def __sklearn_clone__(self: Self) -> Self:
         return self
@@ -152,11 +159,11 @@ class Cost(Labelled):
     Parameters
     ----------
     values : array-like, DataFrame or SciPy sparse matrix of shape (N, M)
-        The costs; ``inf`` forbids a move. A stored zero of a sparse matrix is a free move.
+        The costs; ``inf`` forbids a move. An explicit zero in a sparse matrix is a free move.
     labels : array-like of shape (N,), optional
-        The rows' labels. A matrix without any is aligned by position.
+        The row labels. A matrix without labels is aligned by position.
     targets : array-like of shape (M,), optional
-        The columns' labels. For a square matrix they are `labels` by default.
+        The column labels. For a square matrix the default is `labels`.
     fill : float, default=inf
         The cost of the moves that a sparse matrix doesn't store.
 
@@ -174,40 +181,45 @@ class Cost(Labelled):
     """
 
     def __init__(
-        self, values: Any, labels: Any = None, targets: Any = None, *, fill: float = math.inf
+        self,
+        values: MatrixLike,
+        labels: Labels | None = None,
+        targets: Labels | None = None,
+        *,
+        fill: float = math.inf,
     ) -> None:
         if sparse.issparse(values):
             self._values = as_sparse_cost(values, fill)
         elif not (is_number(fill) and fill == math.inf):
             raise ValueError(f"fill={fill!r}, but values is dense. Leave fill out.")
         else:
-            self._values = to_numpy(as_cost(_entries("cost", values), copy=True))
+            self._values = to_numpy(as_cost(_plain_values("cost", values), copy=True))
         self._rest = float(fill)
-        self._label(values, labels, targets)
+        self._set_labels(values, labels, targets)
         self._warn_if_swapped("cost")
 
     @classmethod
-    def _of(cls, values: np.ndarray, labels: Any, targets: Any) -> Cost:
-        """The cost of a dense matrix that nothing else holds, without a copy."""
+    def _of(cls, values: np.ndarray, labels: Labels | None, targets: Labels | None) -> Cost:
+        """Wrap a dense matrix without copying it. The caller must not keep a reference."""
         cost = cls.__new__(cls)
         cost._values, cost._rest = as_cost(values), math.inf
-        cost._label(values, labels, targets)
+        cost._set_labels(values, labels, targets)
         return cost
 
-    def to_kernel(self, reg: Any) -> Kernel:
-        """The kernel ``exp(-cost / reg)``, for `skens.transport.barycenter`."""
+    def to_kernel(self, reg: float | torch.Tensor) -> Kernel:
+        """Return the kernel ``exp(-cost / reg)``, for `skens.transport.barycenter`."""
         return self._kernel(reg, balanced=False)
 
-    def _kernel(self, reg: Any, *, balanced: bool) -> Kernel:
+    def _kernel(self, reg: float | torch.Tensor, *, balanced: bool) -> Kernel:
         if self.is_sparse:
             return SparseKernel.from_cost(self._values, reg, self._rest)
         return kernel_of_cost(self._values, reg, balanced=balanced)
 
-    def _with_rest(self, stored: np.ndarray) -> np.ndarray:
+    def _decode_stored(self, stored: np.ndarray) -> np.ndarray:
         return stored
 
     def _least(self) -> np.ndarray:
-        """The smallest cost in each row."""
+        """Return the smallest cost in each row."""
         return self._row_minima(self._values.data) if self.is_sparse else self._values.min(axis=1)
 
     def _row_minima(self, stored: np.ndarray) -> np.ndarray:
@@ -217,25 +229,25 @@ class Cost(Labelled):
         return minima
 
     def _gaps(self) -> np.ndarray:
-        """For each row that has one, the gap between its smallest cost and its next."""
+        """Return the gap between the two smallest distinct costs, for each row that has one."""
         least = self._least().astype(np.float64)
-        # Costs that differ by rounding alone, as computed distances do, are ties.
+        # Costs that differ only by rounding, as computed distances may, count as ties.
         ties = least + 4 * np.finfo(np.float32).eps * np.abs(least)
         if self.is_sparse:
             stored = self._values.data
             above = stored > np.repeat(ties, np.diff(self._values.indptr))
-            following = self._row_minima(np.where(above, stored, np.inf))
+            second = self._row_minima(np.where(above, stored, np.inf))
         else:
-            count = min(len(ties), math.ceil(self._values.size / _BLOCK))
+            count = min(len(ties), math.ceil(self._values.size / _BLOCK_ENTRIES))
             blocks = zip(*(np.array_split(a, count) for a in (self._values, ties)), strict=True)
-            following = np.concatenate(
+            second = np.concatenate(
                 [np.where(rows > tie[:, None], rows, np.inf).min(axis=1) for rows, tie in blocks]
             )
-        gaps = following - least
+        gaps = second - least
         return gaps[(gaps > 0) & (gaps < np.inf)]
 
     def _shares(self, reg: float) -> Kernel:
-        """``exp(-cost / reg)`` with rows that sum to 1."""
+        """Return the kernel ``exp(-cost / reg)`` with its rows normalized to sum to 1."""
         least = self._least().astype(np.float64)
         with np.errstate(under="ignore", over="ignore"):
             if not self.is_sparse:
@@ -254,18 +266,18 @@ class Cost(Labelled):
 
 
 class Similarity(Labelled):
-    """How much of each label's mass each target takes: a kernel, which `reg` doesn't change.
+    """The similarity of each label to each target: a fixed kernel, independent of `reg`.
 
     Parameters
     ----------
     values : array-like, DataFrame or SciPy sparse matrix of shape (N, M)
-        The similarities, finite and not negative.
+        Finite, non-negative similarities.
     labels : array-like of shape (N,), optional
-        The rows' labels. A matrix without any is aligned by position.
+        The row labels. A matrix without labels is aligned by position.
     targets : array-like of shape (M,), optional
-        The columns' labels. For a square matrix they are `labels` by default.
+        The column labels. For a square matrix the default is `labels`.
     floor : float, default=0.0
-        What is added to every entry of a sparse matrix.
+        A constant that is added to every entry of a sparse matrix.
 
     Attributes
     ----------
@@ -273,7 +285,12 @@ class Similarity(Labelled):
     """
 
     def __init__(
-        self, values: Any, labels: Any = None, targets: Any = None, *, floor: float = 0.0
+        self,
+        values: MatrixLike,
+        labels: Labels | None = None,
+        targets: Labels | None = None,
+        *,
+        floor: float = 0.0,
     ) -> None:
         if sparse.issparse(values):
             self._values = as_csr("kernel", values)
@@ -282,26 +299,26 @@ class Similarity(Labelled):
         elif not (is_number(floor) and floor == 0):
             raise ValueError(f"floor={floor!r}, but values is dense. Add it to the values.")
         else:
-            self._values = to_numpy(as_matrix("kernel", _entries("kernel", values), copy=True))
+            self._values = to_numpy(as_matrix("kernel", _plain_values("kernel", values), copy=True))
             check_similarities(self._values)
         self._rest = float(floor)
-        self._label(values, labels, targets)
+        self._set_labels(values, labels, targets)
         self._warn_if_swapped("kernel")
 
     def to_kernel(self) -> Kernel:
-        """The kernel, for `skens.transport.barycenter`."""
+        """Return the kernel, for `skens.transport.barycenter`."""
         if self.is_sparse:
             return SparseKernel(self._values, self._rest)
         return DenseKernel._of(self._values, None)
 
-    def _with_rest(self, stored: np.ndarray) -> np.ndarray:
+    def _decode_stored(self, stored: np.ndarray) -> np.ndarray:
         return stored + self._rest
 
 
 class AttributeTable(Similarity):
     """Which attributes (rows) each class (column) has; see `from_attributes`.
 
-    A combiner reads the member that it belongs to as one score from 0 to 1 for each attribute.
+    A combiner reads the corresponding member's output as one score in [0, 1] per attribute.
 
     Parameters
     ----------
@@ -310,49 +327,54 @@ class AttributeTable(Similarity):
     labels, targets : array-like, optional
         The names of the attributes, and of the classes.
     likelihood : bool, default=False
-        Whether the scores reach the classes by a Bernoulli likelihood, and not by a kernel.
+        Whether to map the scores to classes with a Bernoulli likelihood instead of a kernel.
     """
 
     _in_column_order = True
 
     def __init__(
-        self, values: Any, labels: Any = None, targets: Any = None, *, likelihood: bool = False
+        self,
+        values: MatrixLike,
+        labels: Labels | None = None,
+        targets: Labels | None = None,
+        *,
+        likelihood: bool = False,
     ) -> None:
         check_option("likelihood", likelihood, [False, True])
         values = as_dense("table", values) if sparse.issparse(values) else values
-        given = to_numpy(as_matrix("table", _entries("table", values)))
-        if len(odd := given[~((given >= 0) & (given <= 1))]):
+        given = to_numpy(as_matrix("table", _plain_values("table", values)))
+        if len(invalid := given[~((given >= 0) & (given <= 1))]):
             raise ValueError(
-                f"The table of attributes holds {odd[0]:.4g}. Give values from 0, for an attribute "
-                "that a class lacks, to 1; divide percentages by 100."
+                f"The table of attributes holds {invalid[0]:.4g}. Give values from 0, for an "
+                "attribute that a class lacks, to 1; divide percentages by 100."
             )
         super().__init__(values, labels, targets)
         self.likelihood = bool(likelihood)
 
     def _warn_if_swapped(self, name: str) -> None:
-        """Attributes are not classes, so the diagonal means nothing."""
+        """Skip the check: attributes are not classes, so the diagonal has no meaning."""
 
     def to_kernel(self) -> Kernel:
-        """The table, with each class's column scaled to sum to 1."""
+        """Return the table as a kernel, with each class's column scaled to sum to 1."""
         totals = self._values.sum(axis=0)
         if not totals.all():
-            bare = np.flatnonzero(totals == 0)
+            empty = np.flatnonzero(totals == 0)
             raise ValueError(
-                f"The classes {preview(bare if self.targets is None else self.targets[bare])} have "
-                "no attribute, so no mass could reach them. Give each class one, or set "
+                f"The classes {preview(empty if self.targets is None else self.targets[empty])} "
+                "have no attribute, so no mass could reach them. Give each class one, or set "
                 "likelihood=True, which also counts the attributes that are absent."
             )
         return DenseKernel._of(self._values / totals, None)
 
 
 def part(values: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Some rows and columns of a dense matrix."""
+    """Select rows and columns of a dense matrix, after checking that the result fits in memory."""
     check_room((len(rows), len(columns)), values.dtype.itemsize, "matrix")
     return values[np.ix_(rows, columns)]
 
 
-def _entries(name: str, values: Any) -> Any:
-    """A dense matrix without its labels or its gradients."""
+def _plain_values(name: str, values: MatrixLike) -> MatrixLike:
+    """Strip the labels from a DataFrame, or the gradients from a tensor."""
     if is_frame(values):
         check_frame(name, values)
         return values.to_numpy()

@@ -1,11 +1,11 @@
-"""Costs from what is known of the labels: a mapping, a hierarchy or a graph."""
+"""Build costs from known structure among the labels: a mapping, a hierarchy or a graph."""
 
 from __future__ import annotations
 
 import graphlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ from scipy import sparse
 
 from skens._utils._checks import check_positive, preview
 from skens._utils._memory import check_fits
+from skens._utils._typing import Labels
 from skens.costs._matrices import Cost
 from skens.costs._names import (
+    as_label_list,
     as_labels,
     in_natural_order,
     in_sorted_order,
@@ -22,15 +24,14 @@ from skens.costs._names import (
     is_group,
     is_missing,
     locate,
-    several,
 )
 from skens.transport._sparse import ENTRY_BYTES, as_csr
 
-_MOST_ENTRIES = 2**27
+_MAX_ENTRIES = 2**27
 
 
-def from_mapping(mapping: Any, targets: Any = None) -> Cost:
-    """A cost of 0 from each of a member's labels to the targets that it covers, and 1 to the rest.
+def from_mapping(mapping: Mapping[Any, Any], targets: Labels | None = None) -> Cost:
+    """Build a cost of 0 from each label to the targets that it covers, and 1 to the rest.
 
     Parameters
     ----------
@@ -58,7 +59,11 @@ def from_mapping(mapping: Any, targets: Any = None) -> Cost:
             f"mapping={mapping!r:.60} is not valid. Give a dict from each of a member's labels to "
             "the targets that it covers, such as {'animal': ['cat', 'dog']}."
         )
-    pairs = [(label, to) for label, own in mapping.items() for to in _linked("mapping", own)]
+    pairs = [
+        (label, target)
+        for label, value in mapping.items()
+        for target in _mapped_targets("mapping", value)
+    ]
     if not pairs:
         raise ValueError("mapping covers no target. Give a label a target, or a list of them.")
     labels = as_labels("mapping", in_natural_order(label for label, _ in mapping.items())).tolist()
@@ -66,14 +71,18 @@ def from_mapping(mapping: Any, targets: Any = None) -> Cost:
     targets = as_labels("targets", in_natural_order(covered) if targets is None else targets)
     rows = locate((label for label, _ in pairs), labels, "mapping", "its keys")
     columns = locate(covered, targets.tolist(), "mapping", "targets")
-    return _cost([_links(rows, columns, (len(labels), len(targets)))], labels, targets, fill=1.0)
+    return _cost_from_levels(
+        [_adjacency(rows, columns, (len(labels), len(targets)))], labels, targets, fill=1.0
+    )
 
 
-def from_hierarchy(tree: Any, targets: Any = None, *, max_height: int | None = None) -> Cost:
-    """A cost from every node of a taxonomy to its leaves, so it serves members of any level.
+def from_hierarchy(
+    tree: Any, targets: Labels | None = None, *, max_height: int | None = None
+) -> Cost:
+    """Build a cost from every node of a taxonomy to its leaves, for members at any level.
 
-    It is 0 where one of the two lies under the other. Otherwise it is the height, above the
-    leaves, of their lowest common ancestor: 1 between sister leaves.
+    The cost is 0 between a node and its ancestors or descendants. Otherwise it is the height, above
+    the leaves, of the lowest common ancestor: 1 between sibling leaves.
 
     Parameters
     ----------
@@ -98,37 +107,39 @@ def from_hierarchy(tree: Any, targets: Any = None, *, max_height: int | None = N
     vehicle  2.0  2.0  0.0
     """
     check_positive("max_height", max_height, integer=True, also=[None])
-    children: dict[Any, list[Any]] = {}
-    for parent, child in _branches(tree):
+    children: dict[Hashable, list[Hashable]] = {}
+    for parent, child in _edges(tree):
         children.setdefault(child, [])
         if not is_missing(parent):
             children.setdefault(parent, []).append(child)
-    # A class may be alone in a group of its own name.
-    children = {node: [] if set(own) == {node} else own for node, own in children.items()}
+    # A class may be the only child of a group with the same name.
+    children = {node: [] if set(below) == {node} else below for node, below in children.items()}
     heights = _heights(children)
     nodes = in_sorted_order(children)
     leaves = [node for node in nodes if not children[node]]
     targets = as_labels("targets", leaves if targets is None else targets)
     chosen = locate(targets.tolist(), nodes, "targets", "the nodes of tree")
 
-    edges = [(child, parent) for parent, own in children.items() for child in own]
+    edges = [(child, parent) for parent, below in children.items() for child in below]
     lower, upper = (
         locate((edge[end] for edge in edges), nodes, "tree", "its nodes") for end in (0, 1)
     )
-    up = _links(lower, upper, (len(nodes), len(nodes)))
-    *_, under = _reach(up, max(heights.values()))  # under[a, b]: a is b, or lies under it
+    up = _adjacency(lower, upper, (len(nodes), len(nodes)))
+    *_, under = _reachable(up, max(heights.values()))  # under[a, b]: a is b or its descendant
     height = np.array([heights[node] for node in nodes])
     n_roots = int(np.sum(np.diff(up.indptr) == 0))
     top = min(max(1, height.max() + (n_roots > 1)), max_height or math.inf)
     levels = [(under + under.T)[:, chosen]]
     for level in range(1, int(top)):
         ancestors = under[:, np.flatnonzero(height == level)]
-        levels.append(_product(ancestors, ancestors[chosen].T, f"Set max_height={level} or less."))
-    return _cost(levels, nodes, targets, fill=float(top))
+        levels.append(
+            _checked_product(ancestors, ancestors[chosen].T, f"Set max_height={level} or less.")
+        )
+    return _cost_from_levels(levels, nodes, targets, fill=float(top))
 
 
-def from_graph(graph: Any, labels: Any = None, *, max_distance: int = 1) -> Cost:
-    """A cost that counts the steps between labels in a graph, such as one of synonyms.
+def from_graph(graph: Any, labels: Labels | None = None, *, max_distance: int = 1) -> Cost:
+    """Build a cost that counts the steps between labels in a graph, such as one of synonyms.
 
     Mass can't move between labels that are further apart than `max_distance`.
 
@@ -141,7 +152,7 @@ def from_graph(graph: Any, labels: Any = None, *, max_distance: int = 1) -> Cost
         The labels to keep, in order. The graph may lack some, and its other nodes are left out.
         For a matrix, the labels of its rows. By default all nodes, sorted.
     max_distance : int, default=1
-        The most steps that mass can take.
+        Maximum number of steps that mass can move.
 
     Examples
     --------
@@ -165,34 +176,38 @@ def from_graph(graph: Any, labels: Any = None, *, max_distance: int = 1) -> Cost
         if not nodes and labels is None:
             raise ValueError("graph has no labels. Give it links, or list the labels in labels=.")
         labels = as_labels("labels", in_sorted_order(nodes) if labels is None else labels)
-        index = {label: at for at, label in enumerate(labels.tolist())}
+        index = {label: i for i, label in enumerate(labels.tolist())}
         if nodes and nodes.isdisjoint(index):
             raise ValueError(
                 f"None of labels, {preview(labels)}, is in graph, whose nodes are "
                 f"{preview(nodes)}. Spell them alike in both."
             )
-        pairs = [(index[n], at) for at, group in enumerate(groups) for n in group if n in index]
+        pairs = [(index[n], i) for i, group in enumerate(groups) for n in group if n in index]
         rows, columns = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
-        belongs = _links(rows, columns, (len(labels), len(groups)))
-        steps = _product(belongs, belongs.T, "Leave out the largest groups.")
-    return _cost(list(_reach(steps + steps.T, max_distance)), labels, None, fill=math.inf)
+        belongs = _adjacency(rows, columns, (len(labels), len(groups)))
+        steps = _checked_product(belongs, belongs.T, "Leave out the largest groups.")
+    return _cost_from_levels(
+        list(_reachable(steps + steps.T, max_distance)), labels, None, fill=math.inf
+    )
 
 
-def _linked(name: str, targets: Any) -> list[Any]:
+def _mapped_targets(name: str, targets: object) -> list[Hashable]:
     if isinstance(targets, Mapping):
         raise TypeError(
             f"{name} holds {targets!r:.60}, whose values would be ignored. Give a list of targets; "
             "for shares use Similarity(frame), and for several levels from_hierarchy."
         )
-    return several(name, targets)
+    return as_label_list(name, targets)
 
 
-def _groups(graph: Any) -> list[Sequence[Any]]:
+def _groups(graph: Any) -> list[Sequence[Hashable]]:
     if hasattr(graph, "nodes") and hasattr(graph, "edges"):
         return [*([node] for node in graph.nodes), *graph.edges()]
     if isinstance(graph, Mapping):
         return [
-            (node, other) for node, own in graph.items() for other in [node, *several("graph", own)]
+            (node, other)
+            for node, neighbors in graph.items()
+            for other in [node, *as_label_list("graph", neighbors)]
         ]
     groups = list(graph) if is_group(graph) and not hasattr(graph, "shape") else []
     if not groups or not all(map(is_group, groups)):
@@ -200,7 +215,7 @@ def _groups(graph: Any) -> list[Sequence[Any]]:
             f"graph={graph!r:.60} is not valid. Give a dict from each label to its neighbours, a "
             "list of groups such as [('car', 'auto')], or a SciPy sparse adjacency matrix."
         )
-    groups = [several("graph", group) for group in groups]
+    groups = [as_label_list("graph", group) for group in groups]
     if any(isinstance(node, float) for group in groups for node in group) or (
         len(groups) > 2 and all(len(g) == len(groups) and set(g) <= {0, 1} for g in groups)
     ):
@@ -211,38 +226,38 @@ def _groups(graph: Any) -> list[Sequence[Any]]:
     return groups
 
 
-def _branches(tree: Any) -> Iterator[tuple[Any, Any]]:
-    """Pairs of parent and child. A root has the parent None."""
+def _edges(tree: Any) -> Iterator[tuple[Hashable, Hashable]]:
+    """Yield (parent, child) pairs. The parent of a root is None."""
     if hasattr(tree, "columns"):
         tree = tree.to_numpy(dtype=object)
     if hasattr(tree, "items") and not any(is_group(value) for _, value in tree.items()):
         yield from ((parent, child) for child, parent in tree.items())
     elif hasattr(tree, "items"):
-        yield from _nested(None, dict(tree))
+        yield from _nested_edges(None, dict(tree))
     elif is_group(tree) and all(map(is_group, paths := list(tree))):
         for path in paths:
-            yield from itertools.pairwise([None, *several("tree", path)])
+            yield from itertools.pairwise([None, *as_label_list("tree", path)])
 
 
-def _nested(parent: Any, below: Any) -> Iterator[tuple[Any, Any]]:
+def _nested_edges(parent: Hashable, below: Any) -> Iterator[tuple[Hashable, Hashable]]:
     if isinstance(below, Mapping):
-        for node, own in below.items():
+        for node, subtree in below.items():
             yield parent, node
-            yield from _nested(node, own)
+            yield from _nested_edges(node, subtree)
     elif is_group(below):
         for each in below.tolist() if hasattr(below, "tolist") else below:
-            yield from _nested(parent, each)
+            yield from _nested_edges(parent, each)
     elif not is_missing(below):
         yield parent, below
 
 
-def _heights(children: dict[Any, list[Any]]) -> dict[Any, int]:
+def _heights(children: dict[Hashable, list[Hashable]]) -> dict[Hashable, int]:
     if not children:
         raise TypeError(
             "tree is not valid. Give a dict from each node to its children or to its parent, or a "
             "list of paths such as [('animal', 'cat')]."
         )
-    heights: dict[Any, int] = {}
+    heights: dict[Hashable, int] = {}
     try:
         for node in graphlib.TopologicalSorter(children).static_order():
             heights[node] = max((heights[child] + 1 for child in children[node]), default=0)
@@ -254,32 +269,34 @@ def _heights(children: dict[Any, list[Any]]) -> dict[Any, int]:
     return heights
 
 
-def _links(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Any:
+def _adjacency(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape=shape)
 
 
-def _reach(steps: Any, most: int) -> Iterator[Any]:
-    """What each node reaches within 0, 1, ... `most` steps."""
+def _reachable(steps: sparse.csr_array, max_steps: int) -> Iterator[sparse.csr_array]:
+    """Yield the boolean matrices of the nodes reachable in 0, 1, ..., `max_steps` steps."""
     reached = sparse.csr_array(sparse.identity(steps.shape[0], dtype=bool))
     yield reached
-    for count in range(most):
-        way_out = f"Set max_distance={count} or less." if count else "Give fewer links."
-        before, reached = reached.nnz, reached + _product(reached, steps, way_out)
+    for count in range(max_steps):
+        advice = f"Set max_distance={count} or less." if count else "Give fewer links."
+        before, reached = reached.nnz, reached + _checked_product(reached, steps, advice)
         if reached.nnz == before:
             return
         yield reached
 
 
-def _product(left: Any, right: Any, way_out: str) -> Any:
+def _checked_product(left: sparse.sparray, right: sparse.sparray, advice: str) -> sparse.sparray:
     terms = int(left.sum(axis=0) @ right.sum(axis=1))
-    if (size := min(terms, left.shape[0] * right.shape[1])) > _MOST_ENTRIES:
-        raise ValueError(f"The cost would hold up to {size:,} entries. {way_out}")
-    check_fits(ENTRY_BYTES * size, None, f"A cost of up to {size:,} entries", way_out)
+    if (size := min(terms, left.shape[0] * right.shape[1])) > _MAX_ENTRIES:
+        raise ValueError(f"The cost would hold up to {size:,} entries. {advice}")
+    check_fits(ENTRY_BYTES * size, None, f"A cost of up to {size:,} entries", advice)
     return left @ right
 
 
-def _cost(levels: list[Any], labels: Any, targets: Any, *, fill: float) -> Cost:
-    """The cost that is i for the pairs that `levels[i]` is the first to hold."""
+def _cost_from_levels(
+    levels: list[sparse.sparray], labels: Labels | None, targets: Labels | None, *, fill: float
+) -> Cost:
+    """Build the cost that is i for the pairs that first appear in ``levels[i]``."""
     nearness = sparse.csr_array(levels[0].shape)
     for cost, level in enumerate(levels):
         nearness = nearness.maximum(level.astype(np.float64) * (len(levels) - cost))

@@ -1,7 +1,8 @@
-"""Costs from vectors that describe the labels: embeddings and attributes."""
+"""Build costs from vectors that describe the labels: embeddings and attributes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,27 +11,28 @@ from scipy import sparse
 
 from skens._utils._checks import check_option, check_positive
 from skens._utils._memory import check_fits
+from skens._utils._typing import Labels, MatrixLike
 from skens.costs._matrices import AttributeTable, Cost
 from skens.costs._names import is_frame, labelled_rows, pick_labels
 from skens.transport._arrays import full_precision
 from skens.transport._inputs import check_room
 from skens.transport._sparse import ENTRY_BYTES
 
-_MOST_DENSE = 2**22  # entries; a larger cost keeps only neighbours unless it is told otherwise
-_NEIGHBORS = 64
-_BLOCK = 2**22  # distances at a time
+_MAX_DENSE_ENTRIES = 2**22  # above this, n_neighbors="auto" makes the cost sparse
+_DEFAULT_NEIGHBORS = 64
+_BLOCK = 2**22  # distances computed at a time
 
 
 def from_embeddings(
-    embeddings: Any,
-    labels: Any = None,
+    embeddings: MatrixLike | Mapping[Any, Any],
+    labels: Labels | None = None,
     *,
-    target_embeddings: Any = None,
-    targets: Any = None,
+    target_embeddings: MatrixLike | Mapping[Any, Any] | None = None,
+    targets: Labels | None = None,
     metric: str = "cosine",
     n_neighbors: int | str | None = "auto",
 ) -> Cost:
-    """The distances between vectors that stand for the labels, such as those of their names.
+    """Build a cost from the distances between label embeddings, such as word vectors.
 
     Parameters
     ----------
@@ -43,7 +45,7 @@ def from_embeddings(
     metric : {"cosine", "euclidean", "sqeuclidean"}, default="cosine"
     n_neighbors : int, "auto" or None, default="auto"
         Let each label's mass move only to this many nearest targets, which makes the cost sparse;
-        the full matrix is then never held. Each target also stays open to its nearest label. None
+        the full matrix is then never built. Each target also keeps its nearest label. None
         keeps all, and "auto" keeps all up to 2,048 x 2,048 labels and 64 beyond.
 
     Examples
@@ -71,9 +73,11 @@ def from_embeddings(
             f"{others.shape[1]}. Embed both with the same model."
         )
     if isinstance(n_neighbors, str):
-        n_neighbors = None if len(vectors) * len(others) <= _MOST_DENSE else _NEIGHBORS
-    wide = metric != "cosine" or np.float64 in (vectors.dtype, others.dtype)
-    dtype = np.dtype(np.float64 if wide else np.float32)
+        n_neighbors = (
+            None if len(vectors) * len(others) <= _MAX_DENSE_ENTRIES else _DEFAULT_NEIGHBORS
+        )
+    use_float64 = metric != "cosine" or np.float64 in (vectors.dtype, others.dtype)
+    dtype = np.dtype(np.float64 if use_float64 else np.float32)
     blocks = _distances(vectors, others, metric, dtype)
     if n_neighbors is not None and n_neighbors < len(others):
         size = int(n_neighbors) * len(vectors)
@@ -89,13 +93,15 @@ def from_embeddings(
     return Cost._of(values, labels, targets)
 
 
-def _distances(vectors: np.ndarray, others: np.ndarray, metric: str, dtype: np.dtype) -> Any:
-    """The matrix of distances, a few rows at a time."""
+def _distances(
+    vectors: np.ndarray, others: np.ndarray, metric: str, dtype: np.dtype
+) -> Iterator[torch.Tensor]:
+    """Yield the distance matrix in blocks of rows."""
     same = others is vectors
     a, b = (torch.from_numpy(np.array(x, dtype, order="C")) for x in (vectors, others))
     if metric == "cosine":
-        a, b = _unit("embeddings", a), _unit("target_embeddings", b)
-    else:  # far from the origin, the differences of squares below would lose digits
+        a, b = _normalize("embeddings", a), _normalize("target_embeddings", b)
+    else:  # center, or the expansion of the square below loses precision
         a, b = a - b.mean(0), b - b.mean(0)
     squares = b.square().sum(1)
     step = max(1, _BLOCK // len(b))
@@ -112,19 +118,19 @@ def _distances(vectors: np.ndarray, others: np.ndarray, metric: str, dtype: np.d
         yield block.sqrt_() if metric == "euclidean" else block
 
 
-def _unit(name: str, vectors: torch.Tensor) -> torch.Tensor:
+def _normalize(name: str, vectors: torch.Tensor) -> torch.Tensor:
     sizes = vectors.abs().amax(1, keepdim=True)
     if not sizes.all():
         raise ValueError(
             f"Row {int(sizes.argmin())} of {name} is all zero, so it has no direction. Give that "
             "label a vector, or set metric='euclidean'."
         )
-    vectors.div_(sizes)  # or the squares could leave the range of floats
+    vectors.div_(sizes)  # keeps the squares from overflowing or underflowing
     return vectors.div_(vectors.norm(dim=1, keepdim=True))
 
 
-def _nearest(blocks: Any, count: int, n_targets: int) -> Any:
-    """Each row's `count` smallest distances and each column's smallest, as a sparse matrix."""
+def _nearest(blocks: Iterable[torch.Tensor], count: int, n_targets: int) -> sparse.csr_array:
+    """Keep each row's `count` smallest distances and each column's smallest, sparsely."""
     values, columns, n_rows = [], [], 0
     best = torch.full((n_targets,), torch.inf, dtype=torch.float64)
     best_rows = torch.zeros(n_targets, dtype=torch.int64)
@@ -144,7 +150,11 @@ def _nearest(blocks: Any, count: int, n_targets: int) -> Any:
 
 
 def from_attributes(
-    table: Any, *, classes: Any = None, attributes: Any = None, likelihood: bool = False
+    table: MatrixLike,
+    *,
+    classes: Labels | None = None,
+    attributes: Labels | None = None,
+    likelihood: bool = False,
 ) -> AttributeTable:
     """Relate a member that scores attributes, such as "striped", to the classes that have them.
 
@@ -174,8 +184,8 @@ def from_attributes(
     array(['tiger'], dtype='<U5')
     """
     values, classes = labelled_rows("table", table, classes, "classes")
-    own = table.columns if is_frame(table) else None
-    attributes = pick_labels(own, attributes, "attributes", values.shape[1])
+    column_labels = table.columns if is_frame(table) else None
+    attributes = pick_labels(column_labels, attributes, "attributes", values.shape[1])
     if attributes is not None and classes is None:
         classes = np.arange(len(values))
     return AttributeTable(values.T, attributes, classes, likelihood=likelihood)

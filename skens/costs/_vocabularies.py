@@ -1,9 +1,9 @@
-"""A kernel between the tokens of two tokenizers."""
+"""Build a kernel between the vocabularies of two tokenizers."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,16 @@ from skens._utils._checks import is_number
 from skens.costs._matrices import Similarity
 from skens.costs._names import check_ordered, is_group
 
-_SPREAD = 1e-4  # of a token's mass goes to all targets evenly, so that none is ruled out
-_RANK_OFFSET = 0.02  # of the vocabulary: the first tokens are single bytes, not the most frequent
-_LONGER = 0.1  # the share of a longer token, against that of the token itself at the same rank
+_UNIFORM_MASS = 1e-4  # spread evenly over all targets, so that none is ruled out
+_RANK_OFFSET = 0.02  # of the vocabulary size; the first ids are bytes, not frequent tokens
+_LONGER_WEIGHT = 0.1  # weight of a longer token, relative to an exact match of the same rank
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def from_vocabularies(
     source: Any, target: Any, *, shape: tuple[int, int] | None = None
 ) -> Similarity:
-    """Carry a language model's next token into the vocabulary of another tokenizer, by prefix.
+    """Map a language model's next token to another tokenizer's vocabulary, by prefix.
 
     A token goes to the longest target token that its text starts with, which is itself if both
     vocabularies have it. It also gives a share to each longer target token that `source` would
@@ -65,19 +65,19 @@ def from_vocabularies(
             "tokens as the text that they stand for."
         )
     row, column = np.array([*sorted(shorter), *sorted(longer)]).T
-    shares = 1 / (column + _RANK_OFFSET * n_columns + 1)
-    shares[len(shorter) :] *= _LONGER
-    shares *= (1 - _SPREAD) / np.bincount(row, shares)[row]
-    matrix = sparse.csr_array((shares, (row, column)), shape=shape)
-    return Similarity(matrix, floor=_SPREAD / shape[1])._compact()
+    weights = 1 / (column + _RANK_OFFSET * n_columns + 1)
+    weights[len(shorter) :] *= _LONGER_WEIGHT
+    weights *= (1 - _UNIFORM_MASS) / np.bincount(row, weights)[row]
+    matrix = sparse.csr_array((weights, (row, column)), shape=shape)
+    return Similarity(matrix, floor=_UNIFORM_MASS / shape[1])._compact()
 
 
-def _checked_shape(shape: Any, n_rows: int, n_columns: int) -> tuple[int, int]:
+def _checked_shape(shape: tuple[int, int] | None, n_rows: int, n_columns: int) -> tuple[int, int]:
     if shape is None:
         return n_rows, n_columns
     sizes = list(shape) if is_group(shape) else []
-    whole = len(sizes) == 2 and all(is_number(size, integer=True) for size in sizes)
-    if not whole or sizes[0] < n_rows or sizes[1] < n_columns:
+    valid = len(sizes) == 2 and all(is_number(size, integer=True) for size in sizes)
+    if not valid or sizes[0] < n_rows or sizes[1] < n_columns:
         raise ValueError(
             f"shape={shape!r} is not valid. Give the numbers of the two models' outputs, which are "
             f"at least ({n_rows}, {n_columns})."
@@ -86,39 +86,36 @@ def _checked_shape(shape: Any, n_rows: int, n_columns: int) -> tuple[int, int]:
 
 
 def _longest_prefixes(tokens: dict[int, bytes], others: dict[int, bytes]) -> list[tuple[int, int]]:
-    """Pairs of a token's id and that of the longest of `others` that it starts with."""
-    # Of two ids with one text, the first is SentencePiece's fallback byte, which is seldom used.
-    index = {text: at for at, text in sorted(others.items())}
+    """Pair each token's id with the id of its longest prefix in `others`."""
+    # If two ids have the same text, the first is SentencePiece's rarely used byte fallback.
+    index = {text: token_id for token_id, text in sorted(others.items())}
     cased = any(text != text.lower() for text in index)
     pairs = []
-    for at, text in tokens.items():
+    for token_id, text in tokens.items():
         text = text if cased else text.lower()
-        # WordPiece has no space before a mark, and none to start a text with.
+        # WordPiece has no space before punctuation or at the start of a text.
         for spelling in (text, text.lstrip() if text[:1].isspace() else b" " + text):
             ends = (end for end in range(len(spelling), 0, -1) if spelling[:end] in index)
             if end := next(ends, 0):
-                pairs.append((at, index[spelling[:end]]))
+                pairs.append((token_id, index[spelling[:end]]))
                 break
     return pairs
 
 
 def _tokens(name: str, vocabulary: Any) -> tuple[dict[int, bytes], int]:
-    """The bytes of text that each ordinary id stands for, and the number of all ids."""
+    """Return the bytes of each non-special token by id, and the vocabulary size."""
     special = set(getattr(vocabulary, "all_special_ids", ()))
     given = vocabulary.get_vocab() if hasattr(vocabulary, "get_vocab") else vocabulary
     check_ordered(name, given)
     tokens: dict[Any, Any] = {}
     if isinstance(given, Mapping):
-        tokens = (
-            {at: token for token, at in given.items()}
-            if all(map(is_number, given.values()))
-            else {}
-        )
+        if all(map(is_number, given.values())):
+            tokens = {token_id: token for token, token_id in given.items()}
     elif is_group(given):
         tokens = dict(enumerate(given))
     if not tokens or not all(
-        is_number(at, integer=True) and at >= 0 and isinstance(token, str | bytes)
-        for at, token in tokens.items()
+        is_number(token_id, integer=True) and token_id >= 0 and isinstance(token, str | bytes)
+        for token_id, token in tokens.items()
     ):
         raise TypeError(
             f"{name}={vocabulary!r:.60} is not valid. Give a tokenizer, such as "
@@ -126,19 +123,19 @@ def _tokens(name: str, vocabulary: Any) -> tuple[dict[int, bytes], int]:
         )
     decode = _decoder([token for token in tokens.values() if isinstance(token, str)])
     texts = {
-        at: token if isinstance(token, bytes) else decode(token)
-        for at, token in tokens.items()
-        if at not in special
+        token_id: token if isinstance(token, bytes) else decode(token)
+        for token_id, token in tokens.items()
+        if token_id not in special
     }
     return texts, max(tokens) + 1
 
 
-def _decoder(tokens: list[str]) -> Any:
-    """What turns a token into its bytes, judged by the mark that most tokens start with."""
+def _decoder(tokens: list[str]) -> Callable[[str], bytes]:
+    """Return a function from token to bytes, chosen by the most common word-boundary marker."""
     counts = {mark: sum(t.startswith(mark) for t in tokens) for mark in ("Ġ", "▁", " ", "##")}
     mark = max(counts, key=counts.__getitem__) if any(counts.values()) else " "
     if mark == "Ġ":
-        # Byte-level BPE spells a byte as itself if it prints, and else by a letter from U+0100 on.
+        # Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up.
         hidden = [b for b in range(256) if b == 32 or not chr(b).isprintable()]
         table = {256 + place: byte for place, byte in enumerate(hidden)}
 

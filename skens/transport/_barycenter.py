@@ -1,21 +1,22 @@
-"""The public entry to the solver: check the arguments, then solve."""
+"""The public `barycenter` function, and the validation of its arguments."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from scipy import sparse
 
 from skens._utils._checks import check_positive
+from skens._utils._typing import Array, ArrayLike, MatrixLike
 from skens._utils._warnings import warn
 from skens.transport._arrays import (
-    Array,
     amin,
     as_type,
     backend_of,
-    shares,
+    normalize_rows,
     to_numpy,
     to_one_type,
     widen,
@@ -34,31 +35,33 @@ from skens.transport._kernels import DenseKernel, Kernel
 from skens.transport._solver import Solver, exponent_of, not_converged
 from skens.transport._sparse import SparseKernel
 
+_Matrix: TypeAlias = MatrixLike | torch.Tensor | Kernel
+
 
 class ConvergenceWarning(UserWarning):
-    """Some rows did not reach `tol` within `max_iter` sweeps."""
+    """Some rows did not reach `tol` within `max_iter` Sinkhorn iterations."""
 
 
 def barycenter(
-    histograms: Any,
-    cost: Any = None,
+    histograms: Array | Sequence[Array],
+    cost: _Matrix | Sequence[_Matrix] | None = None,
     *,
-    kernel: Any = None,
-    reg: Any = None,
-    reg_m: Any = None,
-    weights: Any = None,
+    kernel: _Matrix | Sequence[_Matrix] | None = None,
+    reg: float | torch.Tensor | None = None,
+    reg_m: float | torch.Tensor | None = None,
+    weights: ArrayLike | torch.Tensor | None = None,
     max_iter: int = 1000,
     tol: float | None = 1e-6,
 ) -> Array:
-    """The entropic Wasserstein barycenter of the members' histograms, for each row.
+    """Compute the entropic Wasserstein barycenter of the members' histograms, row by row.
 
-    Rows are independent problems. A row that would underflow in the input's precision is redone in
-    float64, or in the log domain, so the result is right at any `reg`.
+    Rows are independent problems. A row that would underflow in the input's dtype is solved again
+    in float64 or in the log domain, so the result is accurate at any `reg`.
 
     Parameters
     ----------
     histograms : array or tensor of shape (n_rows, n_members, N), or a list of (n_rows, N_l)
-        Masses, finite and not negative. In a balanced problem each is scaled to sum to 1.
+        Finite, non-negative masses. In a balanced problem each is scaled to sum to 1.
     cost : matrix of shape (N, M), or a list with one of shape (N_l, M) per member
         The cost of moving mass from a member's label (row) to a target label (column).
     kernel : matrix, SciPy sparse matrix or Kernel, or a list with one per member
@@ -71,26 +74,26 @@ def barycenter(
     weights : array-like of shape (n_members,) or (n_rows, n_members), optional
         The members' weights, scaled to sum to 1 in each row. Equal by default.
     max_iter : int, default=1000
-        The most sweeps that a row gets.
+        Maximum number of Sinkhorn iterations per row.
     tol : float or None, default=1e-6
-        A row stops once a sweep moves at most this share of any member's marginal, which is tested
-        every five sweeps. None runs exactly `max_iter` sweeps.
+        A row stops once the relative change of every member's marginal in one iteration is at most
+        `tol`. This is checked every five iterations. None runs exactly `max_iter` iterations.
 
     Returns
     -------
     array or tensor of shape (n_rows, M)
-        Of the histograms' type, on their device. Rows of a balanced problem sum to 1. Gradients
-        reach every argument that is a tensor; an exact zero in a histogram gets none.
+        The barycenters, with the histograms' dtype and device. Rows of a balanced problem sum to 1.
+        Gradients flow to every tensor argument, except to exact zeros in a histogram.
 
     Warns
     -----
     ConvergenceWarning
-        If a row runs out of sweeps before it reaches `tol`.
+        If a row does not reach `tol` within `max_iter` iterations.
 
     Examples
     --------
-    Two members point at the ends of a scale. Their barycenter is its middle, where a mean has
-    nothing.
+    Two members predict opposite ends of an ordinal scale. Their barycenter is its middle, to which
+    their mean would give no mass.
 
     >>> import numpy as np
     >>> from skens.transport import barycenter
@@ -106,8 +109,8 @@ def barycenter(
     given_tensors = any(map(torch.is_tensor, members))
     kernels = _kernels(members, cost, kernel, reg, balanced=reg_m is None)
 
-    held = [tensor for each in kernels for tensor in each._tensors()]
-    members = to_one_type(members, others=[*held, weights, reg, reg_m])
+    kernel_tensors = [tensor for each in kernels for tensor in each._tensors()]
+    members = to_one_type(members, others=[*kernel_tensors, weights, reg, reg_m])
     weights = _row_weights(weights, members)
     members = [
         _checked_masses(index, masses, weights[:, index], balanced=reg_m is None)
@@ -120,10 +123,10 @@ def barycenter(
     return result if given_tensors or getattr(result, "requires_grad", False) else to_numpy(result)
 
 
-def _split_members(histograms: Any) -> list[Array]:
+def _split_members(histograms: Array | Sequence[Array]) -> list[Array]:
     if isinstance(histograms, list | tuple):
         members = [as_numbers("histograms", member) for member in histograms]
-        found: Any = [tuple(member.shape) for member in members]
+        found: object = [tuple(member.shape) for member in members]
     else:
         stacked = as_numbers("histograms", histograms)
         members = list(stacked.swapaxes(0, 1)) if stacked.ndim == 3 else []
@@ -136,10 +139,10 @@ def _split_members(histograms: Any) -> list[Array]:
     return members
 
 
-def is_list_of_matrices(value: Any) -> bool:
-    """Whether `value` holds one matrix per member, as opposed to being a nested-list matrix."""
+def is_list_of_matrices(value: object) -> bool:
+    """Return whether `value` holds one matrix per member, rather than being a nested list."""
 
-    def is_row(item: Any) -> bool:
+    def is_row(item: object) -> bool:
         if isinstance(item, list | tuple):
             return not item or not np.iterable(item[0]) or isinstance(item[0], str)
         return item is not None and len(getattr(item, "shape", ())) < 2
@@ -149,17 +152,18 @@ def is_list_of_matrices(value: Any) -> bool:
     return len(getattr(value, "shape", ())) == 3
 
 
-def kernel_of_cost(cost: Any, reg: Any, *, balanced: bool) -> Kernel:
-    """The kernel of a checked cost, kept as far from underflow as the problem allows."""
-    # In a balanced problem a label's whole mass must move, so its least cost is paid regardless.
-    if balanced and (least := amin(cost, 1)[:, None]).any():
+def kernel_of_cost(cost: Array, reg: float | torch.Tensor, *, balanced: bool) -> Kernel:
+    """Return the kernel of a validated cost, shifted to avoid underflow where that is allowed."""
+    # A balanced problem moves all of a label's mass, so subtracting a row's minimum changes
+    # nothing.
+    if balanced and (row_min := amin(cost, 1)[:, None]).any():
         check_room(cost.shape, 8, "cost", getattr(cost, "device", None))
-        cost = cost - widen(least)
+        cost = cost - widen(row_min)
     return DenseKernel._of(cost, as_reg(reg))
 
 
-def _as_kernel(name: str, matrix: Any, reg: Any, *, balanced: bool) -> Kernel:
-    """A kernel for one call, which may share the caller's matrix."""
+def _as_kernel(name: str, matrix: _Matrix, reg: Array, *, balanced: bool) -> Kernel:
+    """Return a kernel for a single call. It may share memory with the caller's matrix."""
     if name == "kernel" and (isinstance(matrix, Kernel) or sparse.issparse(matrix)):
         return matrix if isinstance(matrix, Kernel) else SparseKernel(matrix)
     values = as_cost(matrix) if name == "cost" else as_matrix(name, matrix)
@@ -170,8 +174,8 @@ def _as_kernel(name: str, matrix: Any, reg: Any, *, balanced: bool) -> Kernel:
     return DenseKernel._of(values, None)
 
 
-def warn_idle_reg(reg: float) -> None:
-    """Say that there is no cost for `reg` to act on."""
+def warn_idle_reg(reg: object) -> None:
+    """Warn that `reg` has no effect without a cost."""
     warn(
         f"reg={reg} has no effect on a balanced problem with a kernel. Leave reg out, or give a "
         "cost."
@@ -179,7 +183,7 @@ def warn_idle_reg(reg: float) -> None:
 
 
 def _kernels(
-    members: list[Array], cost: Any, kernel: Any, reg: Any, *, balanced: bool
+    members: list[Array], cost: Array, kernel: Array, reg: Array, *, balanced: bool
 ) -> list[Kernel]:
     if (cost is None) == (kernel is None):
         found = "Neither cost nor kernel is" if cost is None else "Both cost and kernel are"
@@ -213,19 +217,19 @@ def _kernels(
     return kernels
 
 
-def _row_weights(weights: Any, members: list[Array]) -> Array:
+def _row_weights(weights: ArrayLike | torch.Tensor | None, members: list[Array]) -> Array:
     n_rows, n_members = len(members[0]), len(members)
-    weights = as_numbers("weights", np.ones(n_members) if weights is None else weights)
-    if tuple(weights.shape) not in ((n_members,), (n_rows, n_members)):
+    values = as_numbers("weights", np.ones(n_members) if weights is None else weights)
+    if tuple(values.shape) not in ((n_members,), (n_rows, n_members)):
         raise ValueError(
-            f"weights has shape {tuple(weights.shape)}. Give one weight per member: the shape "
+            f"weights has shape {tuple(values.shape)}. Give one weight per member: the shape "
             f"({n_members},), or ({n_rows}, {n_members}) for weights that differ by row."
         )
-    return as_type(normalize_weights(weights.reshape(-1, n_members)), members[0])
+    return as_type(normalize_weights(values.reshape(-1, n_members)), members[0])
 
 
 def normalize_weights(weights: Array) -> Array:
-    """Rows of weights, checked and scaled to sum to 1."""
+    """Validate rows of weights, and scale each to sum to 1."""
     values = to_numpy(weights)
     valid = ((values >= 0) & (values < np.inf)).all(axis=1) & (values > 0).any(axis=1)
     if not valid.all():
@@ -233,7 +237,7 @@ def normalize_weights(weights: Array) -> Array:
             f"weights holds {values[np.argmin(valid)].tolist()}. Give finite weights that are not "
             "negative and not all zero."
         )
-    return shares(weights)
+    return normalize_rows(weights)
 
 
 def _checked_masses(index: int, masses: Array, weights: Array, *, balanced: bool) -> Array:
@@ -251,4 +255,4 @@ def _checked_masses(index: int, masses: Array, weights: Array, *, balanced: bool
             f"Row {np.argmax(needed)} of member {index} in histograms has no mass, so it can't be "
             "balanced. Give the member a weight of 0 on that row, or set reg_m."
         )
-    return shares(backend_of(masses).where(empty[:, None], 1.0, masses))
+    return normalize_rows(backend_of(masses).where(empty[:, None], 1.0, masses))

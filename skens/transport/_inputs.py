@@ -1,9 +1,9 @@
-"""Check the numbers and dense matrices that a user gives."""
+"""Validation of the dense costs, kernels and scalars that a user passes."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,24 +11,27 @@ from scipy import sparse
 
 from skens._utils._checks import check_positive, first_line
 from skens._utils._memory import check_fits
+from skens._utils._typing import Array, Device, MatrixLike
 from skens._utils._warnings import warn
-from skens.transport._arrays import Array, as_float, to_numpy
+from skens.transport._arrays import as_float, to_numpy
 
 GO_SPARSE = (
     "Keep only each label's nearest targets, as in skens.costs.from_embeddings(..., "
     "n_neighbors=64) or skens.costs.Cost(sparse_matrix, fill=...), or give a sparse kernel."
 )
-_BEYOND_CHANCE = 5  # labels, from which a diagonal that tops every row is no accident
+_MIN_LABELS = 5  # from this size on, a diagonal that tops every row is not a coincidence
 
 
-def check_room(shape: Any, entry_bytes: float, what: str, device: Any = None) -> None:
-    """Refuse a dense matrix that can't fit in memory."""
+def check_room(
+    shape: Sequence[int], entry_bytes: float, what: str, device: Device | None = None
+) -> None:
+    """Raise a MemoryError if a dense matrix of this shape doesn't fit in memory."""
     size = int(int(shape[0]) * int(shape[1]) * entry_bytes)
     check_fits(size, device, f"A dense {what} of {shape[0]:,} x {shape[1]:,} entries", GO_SPARSE)
 
 
-def as_numbers(name: str, values: Any) -> Array:
-    """`values` as a dense array or tensor of floats."""
+def as_numbers(name: str, values: Array) -> Array:
+    """Convert `values` to a dense float array or tensor. Errors call it `name`."""
     try:
         if isinstance(values, torch.Tensor):
             real = values.layout == torch.strided and not values.is_complex()
@@ -43,8 +46,8 @@ def as_numbers(name: str, values: Any) -> Array:
     raise ValueError(f"{name} can't be read as numbers: {cause}. Give a dense array of real ones.")
 
 
-def as_matrix(name: str, matrix: Any, *, copy: bool = False) -> Array:
-    """`matrix` as a dense 2-D float array or tensor."""
+def as_matrix(name: str, matrix: Array, *, copy: bool = False) -> Array:
+    """Convert `matrix` to a dense 2-D float array or tensor. Errors call it `name`."""
     if hasattr(matrix, "to_kernel"):
         raise TypeError(
             f"{name} is a {type(matrix).__name__} from skens.costs, whose labels only a combiner "
@@ -58,30 +61,30 @@ def as_matrix(name: str, matrix: Any, *, copy: bool = False) -> Array:
         )
     if isinstance(matrix, np.ndarray | torch.Tensor) and matrix.ndim == 2:
         dense = getattr(matrix, "layout", torch.strided) == torch.strided
-        wanted = as_numbers(name, matrix[:0] if dense else matrix).dtype
-        packed = matrix.is_contiguous() if torch.is_tensor(matrix) else matrix.flags.forc
-        if copy or wanted != matrix.dtype or not packed:
-            check_room(matrix.shape, wanted.itemsize, name, getattr(matrix, "device", None))
-        copy = copy and wanted == matrix.dtype
+        dtype = as_numbers(name, matrix[:0] if dense else matrix).dtype
+        contiguous = matrix.is_contiguous() if torch.is_tensor(matrix) else matrix.flags.forc
+        if copy or dtype != matrix.dtype or not contiguous:
+            check_room(matrix.shape, dtype.itemsize, name, getattr(matrix, "device", None))
+        copy = copy and dtype == matrix.dtype
     values = as_numbers(name, matrix)
     if values.ndim != 2 or 0 in values.shape:
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}. Give a matrix with a row for each of a "
             "member's labels and a column for each target label."
         )
-    return own_copy(values) if copy else values
+    return _defensive_copy(values) if copy else values
 
 
-def own_copy(values: Array) -> Array:
-    """A copy that the caller can't change; but a tensor that is being learned is followed."""
+def _defensive_copy(values: Array) -> Array:
+    """Copy `values`, unless it is a tensor that requires gradients and so must be tracked."""
     if isinstance(values, np.ndarray):
         return values.copy()
     with torch.inference_mode(False):
         return values if values.requires_grad else values.clone()
 
 
-def as_cost(cost: Any, *, copy: bool = False) -> Array:
-    """`cost` as a matrix in which every label can move somewhere."""
+def as_cost(cost: MatrixLike | torch.Tensor, *, copy: bool = False) -> Array:
+    """Convert `cost` to a matrix, and check that every row has a finite entry."""
     values = as_matrix("cost", cost, copy=copy)
     best = to_numpy(values).min(axis=1)
     if not np.isfinite(best).all():
@@ -93,60 +96,61 @@ def as_cost(cost: Any, *, copy: bool = False) -> Array:
     return values
 
 
-def check_scale(name: str, value: Any, *, optional: bool = False) -> None:
-    """Require a positive number, which may be held in a tensor."""
-    held = torch.is_tensor(value) and value.numel() == 1
-    check_positive(name, value.item() if held else value, also=[None] * optional)
+def check_scale(name: str, value: object, *, optional: bool = False) -> None:
+    """Require a positive number or scalar tensor."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    check_positive(name, value, also=[None] * optional)
 
 
-def as_reg(reg: Any) -> Any:
-    """`reg` as a positive float, or as a scalar tensor."""
+def as_reg(reg: float | torch.Tensor) -> float | torch.Tensor:
+    """Validate `reg`, and return it as a float or a scalar tensor."""
     check_scale("reg", reg)
-    return own_copy(reg) if isinstance(reg, torch.Tensor) else float(reg)
+    return _defensive_copy(reg) if isinstance(reg, torch.Tensor) else float(reg)
 
 
 def check_similarities(values: np.ndarray, floor: float = 0.0) -> None:
-    """Refuse what can't be a kernel's entries."""
-    least, most = values.min(initial=0.0), values.max(initial=0.0)
-    if not (least >= 0 and most < math.inf):
+    """Require finite, non-negative kernel entries that are not all zero."""
+    low, high = values.min(initial=0.0), values.max(initial=0.0)
+    if not (low >= 0 and high < math.inf):
         raise ValueError(
-            f"kernel holds {most if least >= 0 else least}, but similarities are finite and not "
+            f"kernel holds {high if low >= 0 else low}, but similarities are finite and not "
             "negative. If the matrix holds costs, pass it as cost=."
         )
-    if not (most or floor):
+    if not (high or floor):
         raise ValueError(
             "kernel holds only zeros, so no mass could move. Give each label a similarity above "
             "zero to a target."
         )
 
 
-def warn_if_shares(name: str, values: Any) -> bool:
-    """Warn of a "cost" whose rows are distributions, and say whether it is one.
+def warn_if_rows_sum_to_one(name: str, values: Array) -> bool:
+    """Warn if the rows of a cost are probability distributions, and return whether they are.
 
-    Rows over two targets, or of 0 and 1, may well be costs.
+    Rows of length two, or of only 0 and 1, are plausible costs and are accepted.
     """
     if name != "cost" or sparse.issparse(values) or values.shape[0] < 2 or values.shape[1] < 3:
         return False
     values = to_numpy(values)
-    if not (values[0].min() >= 0 and abs(values[0].sum() - 1) < 1e-4):  # as for most costs
+    if not (values[0].min() >= 0 and abs(values[0].sum() - 1) < 1e-4):  # the usual case
         return False
     if found := bool(np.allclose(values.sum(axis=1), 1, atol=1e-4) and (values % 1).any()):
         warn("cost looks like a matrix of similarities: each row sums to 1. Pass it as kernel=.")
     return found
 
 
-def warn_if_swapped(name: str, values: Any, own: np.ndarray | None = None) -> None:
-    """Warn of similarities that are given as a "cost", or of costs that are given as a "kernel".
+def warn_if_swapped(name: str, values: Array, self_columns: np.ndarray | None = None) -> None:
+    """Warn if a "cost" looks like similarities, or a "kernel" like costs.
 
-    `own` holds each row's column of the same label; by default that is a square matrix's diagonal.
+    `self_columns` gives the column of each row's own label. The default is the diagonal.
     """
-    if warn_if_shares(name, values):
+    if warn_if_rows_sum_to_one(name, values):
         return
-    if min(values.shape) < 2 or (own is None and values.shape[0] != values.shape[1]):
+    if min(values.shape) < 2 or (self_columns is None and values.shape[0] != values.shape[1]):
         return
     values, rows = values if sparse.issparse(values) else to_numpy(values), range(values.shape[0])
-    own = np.array(rows) if own is None else own
-    diagonal = values[np.array(rows), own]
+    self_columns = np.array(rows) if self_columns is None else self_columns
+    diagonal = values[np.array(rows), self_columns]
 
     def row(index: int) -> np.ndarray:
         return values[[index]].toarray()[0] if sparse.issparse(values) else values[index]
@@ -162,16 +166,16 @@ def warn_if_swapped(name: str, values: Any, own: np.ndarray | None = None) -> No
         return
 
     def peaks_at_itself(index: int) -> bool:
-        # A cost that is 1 for all but a few targets peaks nowhere.
-        entries, own_entry = row(index), diagonal[index]
+        # A row in which most entries tie for the maximum has no peak.
+        entries, self_cost = row(index), diagonal[index]
         at_top = np.isclose(entries, entries.max(), rtol=1e-6, atol=0)
-        return own_entry < math.inf and at_top[own[index]] and at_top.mean() <= 0.5
+        return self_cost < math.inf and at_top[self_columns[index]] and at_top.mean() <= 0.5
 
     if all(map(peaks_at_itself, rows)) and (
-        len(rows) >= _BEYOND_CHANCE
+        len(rows) >= _MIN_LABELS
         or np.allclose(diagonal, diagonal[0], atol=0)
         or np.allclose(values.sum(axis=1), 1)
-        or np.allclose(square := np.array([row(i)[own] for i in rows]), square.T, atol=0)
+        or np.allclose(square := np.array([row(i)[self_columns] for i in rows]), square.T, atol=0)
     ):
         warn(
             "cost looks like a matrix of similarities: each label costs most against itself, so "

@@ -1,4 +1,4 @@
-"""Kernels: all that the solver knows of a cost. The dense one is here too."""
+"""The kernel interface, which is all that the solver knows of a cost, and the dense kernel."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from skens._utils._checks import check_device
+from skens._utils._typing import Array, ArrayLike, Device
 from skens.transport._arrays import (
     LOG_ZERO_KERNEL,
     LOG_ZERO_MASS,
-    Array,
     as_type,
     backend_of,
     empty,
@@ -37,18 +37,20 @@ from skens.transport._inputs import (
     warn_if_swapped,
 )
 
+T = TypeVar("T")
+
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32), torch.float64, torch.float32)
-LOG_BLOCK = 2**18  # elements in one temporary of a log-domain product
+LOG_BLOCK = 2**18  # maximum size of a temporary array in a log-domain product
 
 
 class Kernel(ABC):
     """The similarity K between a member's N labels (rows) and M target labels (columns).
 
     The solver uses only the four products below, so a subclass may hold K in any form. Each takes
-    a 2-D array or tensor with one problem per column, and answers with a new one of the same type.
+    a 2-D array or tensor with one problem per column, and returns a new one of the same type.
     """
 
-    _least_columns = 1024  # a product with fewer does not reach its full speed
+    _min_columns = 1024  # a product needs this many columns to reach full speed
 
     @property
     @abstractmethod
@@ -72,24 +74,24 @@ class Kernel(ABC):
         """``log(K.T @ exp(log_u))``, finite and without underflow."""
 
     @abstractmethod
-    def to(self, device: Any) -> Kernel:
-        """The same kernel, held on a torch device."""
+    def to(self, device: Device) -> Kernel:
+        """Return the same kernel on a torch device."""
 
     def _smallest(self) -> float:
-        """A lower bound on K's entries. A high one spares the solver checks for underflow."""
+        """Return a lower bound on K's entries. A high one lets the solver skip underflow checks."""
         return 0.0
 
     def _log_rows(self, rows: np.ndarray) -> np.ndarray:
-        """The logarithms of some rows of K, in float64."""
+        """Return the logarithm of the given rows of K, in float64."""
         picks = np.where(np.arange(self.shape[0])[:, None] == rows, 0.0, LOG_ZERO_MASS)
         return self.log_apply_transposed(picks).T
 
     def _tensors(self) -> list[torch.Tensor]:
-        """The tensors behind K, which tell the solver its device and whether gradients flow."""
+        """Return the tensors behind K, which determine its device and whether gradients flow."""
         return []
 
     def _prepared(self, like: Array) -> Kernel:
-        """A kernel for many plain products with arrays of `like`'s type."""
+        """Return a kernel for the repeated products of one solve, with arrays like `like`."""
         return self
 
     def __repr__(self) -> str:
@@ -97,19 +99,41 @@ class Kernel(ABC):
 
 
 class CachingKernel(Kernel):
-    """A kernel that keeps its values in each dtype and on each device that it has met."""
+    """A kernel that validates its operands, and caches its values by dtype and device."""
 
     _for_one_solve = False
-    _reg: Any  # when set, the kernel holds a cost
+    _reg: Array | None  # if not None, the stored values are costs
 
-    def _with_reg(self, reg: Any) -> Kernel:
-        """The kernel of the same cost at another `reg`."""
-        twin = copy.copy(self)
-        twin._reg = reg
-        return twin
+    def apply(self, v: Array) -> Array:
+        """``K @ v``."""
+        return self._product(self._check_operand("v", v, 1), transposed=False)
 
-    def _operand(self, name: str, values: Any, axis: int) -> Array:
-        """What a product is given, as floats with a row for each entry along an axis of K."""
+    def apply_transposed(self, u: Array) -> Array:
+        """``K.T @ u``."""
+        return self._product(self._check_operand("u", u, 0), transposed=True)
+
+    def log_apply(self, log_v: Array) -> Array:
+        """``log(K @ exp(log_v))``."""
+        return self._log_product(self._check_operand("log_v", log_v, 1), transposed=False)
+
+    def log_apply_transposed(self, log_u: Array) -> Array:
+        """``log(K.T @ exp(log_u))``."""
+        return self._log_product(self._check_operand("log_u", log_u, 0), transposed=True)
+
+    @abstractmethod
+    def _product(self, values: Array, *, transposed: bool) -> Array: ...
+
+    @abstractmethod
+    def _log_product(self, log_x: Array, *, transposed: bool) -> Array: ...
+
+    def _with_reg(self, reg: float | torch.Tensor) -> Kernel:
+        """Return the kernel of the same cost with another `reg`."""
+        kernel = copy.copy(self)
+        kernel._reg = reg
+        return kernel
+
+    def _check_operand(self, name: str, values: Array, axis: int) -> Array:
+        """Return `values` as floats, and check that its length matches the given axis of K."""
         if not (isinstance(values, np.ndarray | torch.Tensor) and values.dtype in _FLOATS):
             values = as_numbers(name, values)
         if values.ndim != 2 or values.shape[0] != self.shape[axis]:
@@ -119,37 +143,37 @@ class CachingKernel(Kernel):
             )
         return values
 
-    def _learning(self) -> bool:
+    def _is_trainable(self) -> bool:
         return not self._for_one_solve and any(t.requires_grad for t in self._tensors())
 
     def _prepared(self, like: Array) -> Kernel:
-        if not self._learning():
+        if not self._is_trainable():
             return self
-        twin = copy.copy(self)
-        twin._for_one_solve = True
-        return twin
+        kernel = copy.copy(self)
+        kernel._for_one_solve = True
+        return kernel
 
-    def _cached(self, name: str, like: Array, make: Callable[[], Any]) -> Any:
-        if self._learning():
-            return make()  # the values may change, and a graph can be walked only once
+    def _cached(self, name: str, like: Array, make: Callable[[], T]) -> T:
+        if self._is_trainable():
+            return make()  # the values may change, and a graph supports only one backward pass
         cache = vars(self).setdefault("_cache", {})
         key = (name, like.dtype, like.device if isinstance(like, torch.Tensor) else None)
         if key not in cache:
-            with torch.inference_mode(False):  # or a later call could not record gradients
+            with torch.inference_mode(False):  # so that later calls can record gradients
                 cache[key] = make()
         return cache[key]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_cache"}
 
 
 class DenseKernel(CachingKernel):
-    """A kernel held as a full matrix.
+    """A kernel stored as a dense matrix.
 
     Parameters
     ----------
     matrix : array-like or tensor of shape (N, M)
-        Similarities, finite and not negative. They are copied, unless they need gradients.
+        Finite, non-negative similarities. They are copied, unless they require gradients.
 
     Examples
     --------
@@ -160,15 +184,15 @@ class DenseKernel(CachingKernel):
     array([1.  , 0.37, 0.14])
     """
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: ArrayLike | torch.Tensor) -> None:
         self._values = as_matrix("kernel", matrix, copy=True)
         self._reg = None
         check_similarities(to_numpy(self._values))
         warn_if_swapped("kernel", self._values)
 
     @classmethod
-    def from_cost(cls, cost: Any, reg: Any) -> DenseKernel:
-        """The kernel ``exp(-cost / reg)``. It keeps the cost, so small `reg` loses nothing.
+    def from_cost(cls, cost: ArrayLike | torch.Tensor, reg: float | torch.Tensor) -> DenseKernel:
+        """Build the kernel ``exp(-cost / reg)``. It stores the cost, so any `reg` is accurate.
 
         Parameters
         ----------
@@ -182,7 +206,7 @@ class DenseKernel(CachingKernel):
         return cls._of(cost, reg)
 
     @classmethod
-    def _of(cls, values: Array, reg: Any) -> DenseKernel:
+    def _of(cls, values: Array, reg: float | torch.Tensor | None) -> DenseKernel:
         kernel = cls.__new__(cls)
         kernel._values, kernel._reg = values, reg
         return kernel
@@ -192,46 +216,37 @@ class DenseKernel(CachingKernel):
         """``(N, M)``."""
         return (self._values.shape[0], self._values.shape[1])
 
-    def apply(self, v: Array) -> Array:
-        """``K @ v``."""
-        v = self._operand("v", v, 1)
-        return self._plain(v) @ v
-
-    def apply_transposed(self, u: Array) -> Array:
-        """``K.T @ u``."""
-        u = self._operand("u", u, 0)
-        return self._plain(u).T @ u
-
-    def log_apply(self, log_v: Array) -> Array:
-        """``log(K @ exp(log_v))``."""
-        log_v = self._operand("log_v", log_v, 1)
-        return _log_product(self._log(log_v).T, log_v)
-
-    def log_apply_transposed(self, log_u: Array) -> Array:
-        """``log(K.T @ exp(log_u))``."""
-        log_u = self._operand("log_u", log_u, 0)
-        return _log_product(self._log(log_u), log_u)
-
-    def to(self, device: Any) -> DenseKernel:
-        """The same kernel, held on a torch device."""
+    def to(self, device: Device) -> DenseKernel:
+        """Return the same kernel on a torch device."""
         check_device(device)
         if torch.empty(0, device=device).device != to_tensor(self._values[:0]).device:
             check_room(self.shape, self._values.dtype.itemsize, "kernel", device)
         return self._of(to_tensor(self._values).to(device), self._reg)
 
-    def _log(self, like: Array) -> Array:
-        return self._cached("log", like, lambda: self._make_log(like))
+    def _product(self, values: Array, *, transposed: bool) -> Array:
+        matrix = self._plain(values)
+        return (matrix.T if transposed else matrix) @ values
+
+    def _log_product(self, log_x: Array, *, transposed: bool) -> Array:
+        log_matrix = self._cached("log", log_x, lambda: self._make_log(log_x))
+        log_matrix = log_matrix if transposed else log_matrix.T
+        step = max(1, LOG_BLOCK // math.prod(log_x.shape))  # outputs at a time, to bound memory
+        pieces = [
+            logsumexp(log_matrix[:, start : start + step, None] + log_x[:, None, :])
+            for start in range(0, log_matrix.shape[1], step)
+        ]
+        return backend_of(log_x).concatenate(pieces, axis=0)
 
     def _log_rows(self, rows: np.ndarray) -> np.ndarray:
         return self._of(to_numpy(self._values)[rows], self._reg)._make_log(np.empty(0))
 
     def _make_log(self, like: Array) -> Array:
         if self._reg is None:
-            return self._mapped(lambda rows: safe_log(rows, LOG_ZERO_KERNEL), like)
+            return self._map_rows(lambda rows: safe_log(rows, LOG_ZERO_KERNEL), like)
         costs = to_numpy(self._values)
-        dearest = float(costs.max(where=costs < math.inf, initial=0.0))
-        forbidden = LOG_ZERO_KERNEL - dearest / float(to_numpy(self._reg))
-        return self._mapped(lambda rows: self._exponents(rows, forbidden), like)
+        max_cost = float(costs.max(where=costs < math.inf, initial=0.0))
+        forbidden = LOG_ZERO_KERNEL - max_cost / float(to_numpy(self._reg))
+        return self._map_rows(lambda rows: self._exponents(rows, forbidden), like)
 
     def _exponents(self, costs: Array, forbidden: float) -> Array:
         nx, allowed = backend_of(costs), costs < math.inf
@@ -243,24 +258,24 @@ class DenseKernel(CachingKernel):
 
     def _make_plain(self, like: Array) -> Array:
         if self._reg is not None:
-            return self._mapped(
+            return self._map_rows(
                 lambda rows: exp_or_zero(as_type(self._exponents(rows, -math.inf), like)), like
             )
         on_host = all(str(getattr(x, "device", "cpu")) == "cpu" for x in (like, self._values))
         if on_host and like.dtype.itemsize == self._values.dtype.itemsize:
             return as_type(self._values, like)
-        return self._mapped(lambda rows: rows, like)
+        return self._map_rows(lambda rows: rows, like)
 
-    def _mapped(self, function: Callable[[Array], Array], like: Array) -> Array:
-        """A function of the values, taken in float64 a few rows at a time, in `like`'s type."""
+    def _map_rows(self, function: Callable[[Array], Array], like: Array) -> Array:
+        """Apply `function` to blocks of rows in float64, and return the result like `like`."""
         check_room(self.shape, like.dtype.itemsize, "kernel", getattr(like, "device", None))
-        wide, result = widen(like[:0]), empty(self.shape, like)
+        like_float64, result = widen(like[:0]), empty(self.shape, like)
         learning = any(map(needs_grad, self._tensors()))
         step = self.shape[0] if learning else max(1, LOG_BLOCK // self.shape[1])
         with np.errstate(over="ignore", under="ignore"):
             for start in range(0, self.shape[0], step):
                 rows = slice(start, start + step)
-                result[rows] = as_type(function(as_type(self._values[rows], wide)), like)
+                result[rows] = as_type(function(as_type(self._values[rows], like_float64)), like)
         return result
 
     def _smallest(self) -> float:
@@ -273,14 +288,4 @@ class DenseKernel(CachingKernel):
         return self._cached("smallest", self._values, smallest)
 
     def _tensors(self) -> list[torch.Tensor]:
-        return [held for held in (self._values, self._reg) if isinstance(held, torch.Tensor)]
-
-
-def _log_product(log_matrix: Array, log_x: Array) -> Array:
-    """``log(exp(log_matrix).T @ exp(log_x))``, a few outputs at a time to bound the memory."""
-    step = max(1, LOG_BLOCK // math.prod(log_x.shape))
-    pieces = [
-        logsumexp(log_matrix[:, start : start + step, None] + log_x[:, None, :])
-        for start in range(0, log_matrix.shape[1], step)
-    ]
-    return backend_of(log_x).concatenate(pieces, axis=0)
+        return [value for value in (self._values, self._reg) if isinstance(value, torch.Tensor)]

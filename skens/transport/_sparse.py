@@ -1,19 +1,19 @@
-"""The kernel that is constant but for a few entries in each row."""
+"""A kernel that is constant except for a few entries in each row."""
 
 from __future__ import annotations
 
 import copy
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import sparse
 
 from skens._utils._checks import check_device, is_number
+from skens._utils._typing import Array, ArrayLike, Device, MatrixLike
 from skens.transport._arrays import (
     LOG_ZERO_KERNEL,
-    Array,
     as_type,
     exp_or_zero,
     needs_grad,
@@ -23,17 +23,17 @@ from skens.transport._arrays import (
 from skens.transport._inputs import as_matrix, as_numbers, as_reg, check_similarities
 from skens.transport._kernels import LOG_BLOCK, CachingKernel
 
-ENTRY_BYTES = 48  # for each stored entry of a cost, with the copies made while it is built
-_FEW_COLUMNS = 2  # up to these, SciPy's product is faster than torch's in float32 too
+ENTRY_BYTES = 48  # per stored entry of a cost, including the copies made while building it
+_MAX_SCIPY_COLUMNS = 2  # up to this many, SciPy's product beats torch's even in float32
 
 
 class _Entries(NamedTuple):
-    """The entries above the floor in CSR order, and the floor: as they are, or as logarithms."""
+    """The CSR entries above the floor, and the floor, either as values or as logarithms."""
 
     starts: torch.Tensor
     columns: torch.Tensor
     values: torch.Tensor
-    floor: torch.Tensor  # of shape (1, 1), or (N, 1) where the kernel's rows have their own
+    floor: torch.Tensor  # shape (1, 1), or (N, 1) for one floor per row
 
 
 class SparseKernel(CachingKernel):
@@ -42,10 +42,10 @@ class SparseKernel(CachingKernel):
     Parameters
     ----------
     matrix : SciPy sparse matrix or array of shape (N, M)
-        Similarities above the floor, finite and not negative.
+        Finite, non-negative similarities, which are added to the floor.
     floor : float or array-like of shape (N,), default=0.0
-        The similarity that every label, or each in turn, has to all targets. Above zero, it lets
-        mass reach any of them.
+        The base similarity of all labels, or of each label, to every target. If it is positive,
+        mass can reach any target.
 
     Examples
     --------
@@ -56,28 +56,33 @@ class SparseKernel(CachingKernel):
     array([1.1, 0.1, 0.1])
     """
 
-    _least_columns = 160  # more would no longer stay in the cache, from which rows are gathered
+    _min_columns = 160  # with more, the gathered rows no longer fit the CPU cache
 
-    def __init__(self, matrix: Any, floor: Any = 0.0) -> None:
+    def __init__(self, matrix: MatrixLike, floor: ArrayLike = 0.0) -> None:
         self._matrix = as_csr("kernel", matrix)
         self._matrix.eliminate_zeros()
         self._floor = as_floor(floor, self.shape[0])
         check_similarities(self._matrix.data, self._floor.max())
-        self._reg = None  # when set, the matrix and the floor are costs
+        self._reg = None  # if not None, the matrix and the floor are costs
         self._anchor: list[torch.Tensor] = []  # an empty tensor on the device given to `to`
 
     @classmethod
-    def from_cost(cls, cost: Any, reg: Any, fill: float = math.inf) -> SparseKernel:
-        """The kernel ``exp(-cost / reg)``. It keeps the cost, so small `reg` loses nothing.
+    def from_cost(
+        cls,
+        cost: sparse.sparray | sparse.spmatrix,
+        reg: float | torch.Tensor,
+        fill: float = math.inf,
+    ) -> SparseKernel:
+        """Build the kernel ``exp(-cost / reg)``. It stores the cost, so any `reg` is accurate.
 
         Parameters
         ----------
         cost : SciPy sparse matrix or array of shape (N, M)
-            The costs of the moves that are stored. A stored zero is a move that costs nothing.
+            The costs of the stored moves. An explicit zero is a free move.
         reg : float or scalar tensor
             The entropic regularisation, in the cost's units.
         fill : float, default=inf
-            The cost of every other move, which is above the stored ones. ``inf`` forbids them.
+            The cost of all other moves, which must exceed the stored ones. ``inf`` forbids them.
         """
         kernel = cls.__new__(cls)
         kernel._matrix, kernel._floor = as_sparse_cost(cost, fill), np.array([float(fill)])
@@ -89,24 +94,8 @@ class SparseKernel(CachingKernel):
         """``(N, M)``."""
         return self._matrix.shape
 
-    def apply(self, v: Array) -> Array:
-        """``K @ v``."""
-        return self._product(self._operand("v", v, 1), transposed=False)
-
-    def apply_transposed(self, u: Array) -> Array:
-        """``K.T @ u``."""
-        return self._product(self._operand("u", u, 0), transposed=True)
-
-    def log_apply(self, log_v: Array) -> Array:
-        """``log(K @ exp(log_v))``."""
-        return self._log_product(self._operand("log_v", log_v, 1), transposed=False)
-
-    def log_apply_transposed(self, log_u: Array) -> Array:
-        """``log(K.T @ exp(log_u))``."""
-        return self._log_product(self._operand("log_u", log_u, 0), transposed=True)
-
-    def to(self, device: Any) -> SparseKernel:
-        """The same kernel, with its products on a torch device."""
+    def to(self, device: Device) -> SparseKernel:
+        """Return the same kernel, with its products computed on a torch device."""
         check_device(device)
         moved = copy.copy(self)
         moved._anchor = [torch.empty(0, device=device)]
@@ -140,37 +129,41 @@ class SparseKernel(CachingKernel):
 
     def _product(self, values: Array, *, transposed: bool) -> Array:
         x = to_tensor(values)
-        own = self._entries(x, transposed=transposed, log=False)
-        plain = x.device.type == "cpu" and not (needs_grad(x) or needs_grad(own.values))
-        if plain and (x.dtype == torch.float64 or x.shape[1] <= _FEW_COLUMNS):
-            arrays = tuple(map(to_numpy, (own.values, own.columns, own.starts)))
-            shape = (len(own.starts) - 1, len(x))
+        entries = self._entries(x, transposed=transposed, log=False)
+        plain = x.device.type == "cpu" and not (needs_grad(x) or needs_grad(entries.values))
+        if plain and (x.dtype == torch.float64 or x.shape[1] <= _MAX_SCIPY_COLUMNS):
+            arrays = tuple(map(to_numpy, (entries.values, entries.columns, entries.starts)))
+            shape = (len(entries.starts) - 1, len(x))
             matrix = self._cached(f"csr {transposed}", x, lambda: sparse.csr_array(arrays, shape))
             product = torch.from_numpy(matrix @ to_numpy(x))
-        else:  # a weighted bag of rows is a CSR product, with gradients that stay sparse
+        else:  # a weighted embedding bag is a CSR product with sparse gradients
             product = torch.nn.functional.embedding_bag(
-                own.columns,
+                entries.columns,
                 x.contiguous(),
-                own.starts,
+                entries.starts,
                 mode="sum",
-                per_sample_weights=own.values,
+                per_sample_weights=entries.values,
                 include_last_offset=True,
             )
-        if transposed and len(own.floor) > 1:
-            product = product + own.floor.T @ x
+        if transposed and len(entries.floor) > 1:
+            product = product + entries.floor.T @ x
         elif self._floor.any() if self._reg is None else self._floor[0] < math.inf:
-            product = product + own.floor * x.sum(0)
+            product = product + entries.floor * x.sum(0)
         return product if torch.is_tensor(values) else to_numpy(product)
 
     def _log_product(self, log_x: Array, *, transposed: bool) -> Array:
         x = to_tensor(log_x)
-        own = self._entries(x, transposed=transposed, log=True)
-        row = torch.repeat_interleave(own.starts.diff().long(), output_size=len(own.values))
+        entries = self._entries(x, transposed=transposed, log=True)
+        row = torch.repeat_interleave(entries.starts.diff().long(), output_size=len(entries.values))
         pieces = []
         for part in x.split(max(1, LOG_BLOCK // max(1, len(row))), dim=1):
-            terms = own.values[:, None] + part[own.columns]
-            base = (own.floor + part).logsumexp(0) if transposed else own.floor + part.logsumexp(0)
-            base = base.expand(len(own.starts) - 1, -1)
+            terms = entries.values[:, None] + part[entries.columns]
+            base = (
+                (entries.floor + part).logsumexp(0)
+                if transposed
+                else entries.floor + part.logsumexp(0)
+            )
+            base = base.expand(len(entries.starts) - 1, -1)
             top = base.scatter_reduce(0, row[:, None].expand_as(terms), terms, "amax").detach()
             total = (base - top).exp().index_add(0, row, (terms - top[row]).exp())
             pieces.append(total.log() + top)
@@ -182,25 +175,25 @@ class SparseKernel(CachingKernel):
         return math.exp(min(0.0, -self._floor[0] / float(to_numpy(self._reg))))
 
     def _tensors(self) -> list[torch.Tensor]:
-        return [*self._anchor, *[self._reg] * torch.is_tensor(self._reg)]
+        return [value for value in (*self._anchor, self._reg) if isinstance(value, torch.Tensor)]
 
 
-def as_csr(name: str, matrix: Any) -> Any:
-    """A copy in canonical CSR form. SciPy puts a matrix in that form in place when it needs to."""
-    if not sparse.issparse(matrix):
+def as_csr(name: str, matrix: MatrixLike) -> sparse.csr_array:
+    """Return a float64 copy in canonical CSR form, which SciPy won't modify in place later."""
+    if not isinstance(matrix, sparse.sparray | sparse.spmatrix):
         matrix = to_numpy(as_matrix(name, matrix))
     elif len(matrix.shape) != 2 or 0 in matrix.shape or matrix.dtype.kind == "c":
         raise ValueError(
             f"{name} has shape {matrix.shape} and type {matrix.dtype}. Give a matrix of real "
             "numbers, with a row and a column at least."
         )
-    matrix = sparse.csr_array(matrix, dtype=np.float64, copy=True)
-    matrix.sum_duplicates()
-    return matrix
+    csr = sparse.csr_array(matrix, dtype=np.float64, copy=True)
+    csr.sum_duplicates()
+    return csr
 
 
-def as_floor(floor: Any, n_rows: int | None) -> np.ndarray:
-    """One floor for all rows, or else one for each of `n_rows`."""
+def as_floor(floor: ArrayLike, n_rows: int | None) -> np.ndarray:
+    """Validate a scalar floor, or one floor for each of `n_rows` rows."""
     values = to_numpy(as_numbers("floor", floor))
     fits = not isinstance(floor, bool) and values.shape in ((), (n_rows,))
     if not (fits and ((values >= 0) & (values < math.inf)).all()):
@@ -208,8 +201,8 @@ def as_floor(floor: Any, n_rows: int | None) -> np.ndarray:
     return values.astype(np.float64).reshape(-1)
 
 
-def as_sparse_cost(cost: Any, fill: float) -> Any:
-    """A checked copy in CSR form, in which every label can move somewhere."""
+def as_sparse_cost(cost: sparse.sparray | sparse.spmatrix, fill: float) -> sparse.csr_array:
+    """Return a validated CSR copy of a cost, in which every row allows some move."""
     if not sparse.issparse(cost):
         raise TypeError(f"cost is a {type(cost).__name__}. Give a SciPy sparse matrix.")
     if not (is_number(fill) and fill > -math.inf):

@@ -1,4 +1,4 @@
-"""One sweep of the barycenter iteration, in plain arithmetic and in the log domain.
+"""One Sinkhorn iteration of the barycenter problem, in plain arithmetic and in the log domain.
 
 With f = 1 for a balanced problem and reg_m / (reg_m + reg) otherwise, for each member l:
 
@@ -19,14 +19,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
+from skens._utils._typing import Array
 from skens.transport._arrays import (
     LOG_ZERO_MASS,
-    Array,
     amax,
     amin,
     backend_of,
@@ -36,6 +36,10 @@ from skens.transport._arrays import (
     to_numpy,
 )
 from skens.transport._kernels import Kernel
+
+Exponent: TypeAlias = (
+    Array | None
+)  # f as a float or a scalar tensor; None if the problem is balanced
 
 
 @dataclass
@@ -47,38 +51,38 @@ class Block:
     weights: Array  # (members, rows), or (members, 1) when all rows share them
 
     def take(self, rows: np.ndarray) -> Block:
-        """The same members on some of the rows."""
+        """Return the same members restricted to `rows`."""
         weights = self.weights if self.weights.shape[1] == 1 else self.weights[:, rows]
         return Block(self.kernel, take_rows(self.mass, rows), weights)
 
     def weighted_sum(self, values: Array) -> Array:
-        """Σ w · values over the members."""
+        """Compute Σ w · values over the members."""
         if self.weights.shape[1] == 1 and isinstance(values, np.ndarray):
             return self.weights[:, 0] @ values
         return (values * self.weights).sum(1)
 
     def weighted_log(self, values: Array) -> Array:
-        """Σ w · log(values) over the members."""
-        # Without AVX-512, NumPy's logarithms are half of a sweep. Members of equal weight need only
-        # that of their product, taken over as many at a time as stay in the range of floats.
+        """Compute Σ w · log(values) over the members."""
+        # Without AVX-512, NumPy's log takes half of an iteration. With equal weights, take the log
+        # of the members' product instead, over as many members at a time as can't overflow.
         if isinstance(values, np.ndarray) and self.equal_weights:
-            reach = max(-np.log(values.min()), np.log(values.max()), 1.0)
-            if (room := -np.log(finfo(values).tiny) / reach) >= 2:
-                starts = range(0, values.shape[1], int(room))
-                logs = [np.log(values[:, at : at + int(room)].prod(axis=1)) for at in starts]
+            max_log = max(-np.log(values.min()), np.log(values.max()), 1.0)
+            if (n_factors := -np.log(finfo(values).tiny) / max_log) >= 2:
+                starts = range(0, values.shape[1], int(n_factors))
+                logs = [np.log(values[:, i : i + int(n_factors)].prod(axis=1)) for i in starts]
                 return self.weights[0, 0] * sum(logs[1:], logs[0])
         return self.weighted_sum(backend_of(values).log(values))
 
     @cached_property
     def equal_weights(self) -> bool:
-        """Whether there are several members, with one weight for all of them on all rows."""
+        """Whether there are several members, all with the same weight on every row."""
         several = self.weights.shape[0] > 1 and self.weights.shape[1] == 1
         return several and bool((self.weights == self.weights[0]).all())
 
 
 def take_rows(values: Array, rows: np.ndarray) -> Array:
-    """``values[..., rows]``, with the rows still contiguous, which NumPy's indexing undoes."""
-    if len(rows) == values.shape[-1]:  # rows are always in order
+    """Like ``values[..., rows]``, but keeps the rows contiguous, unlike NumPy's indexing."""
+    if len(rows) == values.shape[-1]:  # `rows` is sorted and unique
         return values
     return values.take(rows, axis=-1) if isinstance(values, np.ndarray) else values[..., rows]
 
@@ -89,7 +93,7 @@ def _product(apply: Callable[[Array], Array], values: Array) -> Array:
 
 
 class Sweeps(ABC):
-    """The state of the iteration for a chunk of rows. `exponent` is f, or None if balanced."""
+    """The state of the Sinkhorn iteration for a chunk of rows."""
 
     blocks: list[Block]
     v: list[Array]
@@ -97,7 +101,7 @@ class Sweeps(ABC):
     previous_v: list[Array]
     p: Array
 
-    def __init__(self, blocks: list[Block], exponent: Any, start: float) -> None:
+    def __init__(self, blocks: list[Block], exponent: Exponent, start: float) -> None:
         self.nx = backend_of(blocks[0].mass)
         self.blocks, self.exponent = blocks, exponent
         self.v = [
@@ -107,28 +111,28 @@ class Sweeps(ABC):
 
     @abstractmethod
     def sweep(self, *, checked: bool) -> None:
-        """Run one sweep. `checked` says that `trusted` will be asked after it."""
+        """Run one iteration. `checked` says whether `trusted` and `error` are called after it."""
 
     @abstractmethod
     def result(self, rows: np.ndarray, *, normalize: bool) -> Array:
-        """The barycenters of `rows`, of shape (M, rows)."""
+        """Return the barycenters of `rows`, of shape (M, n_rows)."""
 
     @abstractmethod
     def marginals(self, member: int) -> tuple[Array, Array]:
-        """A block's marginals on the targets before and after the last update of v, in scale."""
+        """Return a block's target marginals before and after the last update of v."""
 
     def log(self, values: Array) -> Array:
-        """The logarithm of one of this state's arrays."""
+        """Return the logarithm of one of the state's arrays."""
         return values
 
     def trusted(self) -> np.ndarray:
-        """For each row, whether the arithmetic has lost nothing that matters."""
+        """Return a mask of the rows that neither underflow nor overflow has affected."""
         return np.ones(self.p.shape[-1], dtype=bool)
 
     def error(self) -> np.ndarray:
-        """For each row, the largest share of its mass that the last sweep moved in a marginal.
+        """Return, for each row, the largest relative change of a marginal in the last iteration.
 
-        The change in p would not do: at small `reg` it stands still long before it is right.
+        The change in p is no criterion: at small `reg`, p stalls long before it has converged.
         """
         errors = []
         for index, block in enumerate(self.blocks):
@@ -138,29 +142,29 @@ class Sweeps(ABC):
         return np.concatenate(errors).max(axis=0)
 
     def keep(self, rows: np.ndarray) -> None:
-        """Go on with some of the rows only."""
+        """Drop all rows but `rows`."""
         self.blocks = [block.take(rows) for block in self.blocks]
         self.v = [take_rows(v, rows) for v in self.v]
 
 
 class PlainSweeps(Sweeps):
-    """Sweeps by matrix products, which notice the rows that underflow would change.
+    """Sinkhorn iterations by matrix products, which detect the rows affected by underflow.
 
-    An entry of K, or a term of K x, below the smallest normal number `tiny` is lost. The product
-    is then off by at most tiny · n · (1 + max x), which is harmless while it stays under the
-    rounding error of the product's smallest entry. `margin` tracks that ratio for each row.
+    An entry of K, or a term of K x, below the smallest normal number `tiny` is lost. The product is
+    then off by at most tiny · n · (1 + max x), which is harmless while it stays under the rounding
+    error of the product's smallest entry. `margin` tracks that ratio for each row.
     """
 
-    def __init__(self, blocks: list[Block], exponent: Any, *, differentiable: bool) -> None:
+    def __init__(self, blocks: list[Block], exponent: Exponent, *, differentiable: bool) -> None:
         like = blocks[0].mass
         limits = finfo(like)
         size = max(max(block.kernel.shape) for block in blocks)
         # The backward pass divides by these values up to three times over.
         tiny = float(limits.tiny) ** (1 / 3 if differentiable else 1)
-        self.least_margin = tiny * size / float(limits.eps)
-        # A kernel far from underflow bounds every ratio, so only the scale can go wrong, and that
-        # is still there to see when the sweeps end.
-        self.watchful = min(b.kernel._smallest() for b in blocks) < self.least_margin**0.5
+        self.min_margin = tiny * size / float(limits.eps)
+        # A kernel far from underflow bounds every ratio. Then only the overall scale can go wrong,
+        # and one check after the last iteration finds that.
+        self.watchful = min(b.kernel._smallest() for b in blocks) < self.min_margin**0.5
         blocks = [
             Block(
                 block.kernel._prepared(like),
@@ -174,10 +178,10 @@ class PlainSweeps(Sweeps):
         self.margin = self.nx.ones((like.shape[-1],), type_as=like)
 
     def sweep(self, *, checked: bool) -> None:
-        """Run one sweep."""
+        """Run one iteration."""
         nx, f, watch = self.nx, self.exponent, checked or self.watchful
-        # An array that nothing will look at again takes the quotient, and so stays in the cache.
-        divide = _divide_over if self.in_place and not checked else operator.truediv
+        # Overwriting a divisor that isn't needed again keeps the data in the CPU cache.
+        divide = _divide_in_place if self.in_place and not checked else operator.truediv
         self.q, terms = [], []
         for block, v in zip(self.blocks, self.v, strict=True):
             kv = _product(block.kernel.apply, v)
@@ -196,7 +200,7 @@ class PlainSweeps(Sweeps):
         self.v = ratios if f is None else [ratio**f for ratio in ratios]
 
     def log(self, values: Array) -> Array:
-        """The logarithm of one of this state's arrays."""
+        """Return the logarithm of one of the state's arrays."""
         return safe_log(values, LOG_ZERO_MASS)
 
     def _watch(self, factor: Array, product: Array) -> None:
@@ -204,33 +208,33 @@ class PlainSweeps(Sweeps):
         self.margin = self.nx.minimum(self.margin, amin(ratio, 0))
 
     def trusted(self) -> np.ndarray:
-        """The rows that have neither underflowed nor overflowed. NaN fails both tests."""
-        return to_numpy((self.margin >= self.least_margin) & (self.p.sum(0) < np.inf))
+        """Return a mask of the rows without underflow or overflow. NaN fails both tests."""
+        return to_numpy((self.margin >= self.min_margin) & (self.p.sum(0) < np.inf))
 
     def result(self, rows: np.ndarray, *, normalize: bool) -> Array:
-        """The barycenters of `rows`."""
+        """Return the barycenters of `rows`."""
         p = take_rows(self.p, rows)
         return p / p.sum(0) if normalize else p
 
     def marginals(self, member: int) -> tuple[Array, Array]:
-        """The marginals v · q, with the old v and the new."""
+        """Return the marginals v · q, with the previous and the current v."""
         return self.previous_v[member] * self.q[member], self.v[member] * self.q[member]
 
     def keep(self, rows: np.ndarray) -> None:
-        """Go on with some of the rows only."""
+        """Drop all rows but `rows`."""
         super().keep(rows)
         self.margin = self.margin[rows]
 
 
 class LogSweeps(Sweeps):
-    """Sweeps on logarithms: slow, and right for any `reg`. Every array here is a logarithm."""
+    """Sinkhorn iterations in the log domain: slow, but stable at any `reg`. Arrays hold logs."""
 
-    def __init__(self, blocks: list[Block], exponent: Any) -> None:
+    def __init__(self, blocks: list[Block], exponent: Exponent) -> None:
         blocks = [Block(b.kernel, safe_log(b.mass, LOG_ZERO_MASS), b.weights) for b in blocks]
         super().__init__(blocks, exponent, start=0.0)
 
     def sweep(self, *, checked: bool) -> None:
-        """Run one sweep."""
+        """Run one iteration."""
         f = 1.0 if self.exponent is None else self.exponent
         self.q = []
         for block, v in zip(self.blocks, self.v, strict=True):
@@ -246,7 +250,7 @@ class LogSweeps(Sweeps):
         self.v = [f * (self.p[:, None, :] - q) for q in self.q]
 
     def result(self, rows: np.ndarray, *, normalize: bool) -> Array:
-        """The barycenters of `rows`."""
+        """Return the barycenters of `rows`."""
         p = take_rows(self.p, rows)
         if not normalize:
             return self.nx.exp(p)
@@ -254,23 +258,23 @@ class LogSweeps(Sweeps):
         return p / p.sum(0)
 
     def marginals(self, member: int) -> tuple[Array, Array]:
-        """The marginals v · q, with the old v and the new, over their largest entry."""
+        """Return the marginals v · q, with the previous and the current v, scaled to at most 1."""
         before, after = self.previous_v[member] + self.q[member], self.v[member] + self.q[member]
         top = self.nx.maximum(amax(before, 0), amax(after, 0))
-        # A member without mass has nothing to settle.
+        # A member without mass counts as converged.
         before = self.nx.where(amax(self.blocks[member].mass, 0) > LOG_ZERO_MASS, before, after)
         after, before = self.nx.exp(after - top), self.nx.exp(before - top)
         return before + 1e-300, after + 1e-300
 
 
-def _divide_over(dividend: Array, divisor: Array) -> Array:
-    """The quotient, written over the divisor."""
+def _divide_in_place(dividend: Array, divisor: Array) -> Array:
+    """Divide, and write the quotient into `divisor`."""
     divide: Any = np.divide if isinstance(divisor, np.ndarray) else torch.div
     return divide(dividend, divisor, out=divisor)
 
 
-def _power(values: Array, exponent: Any) -> Array:
-    """``values ** exponent``, with a zero gradient at 0 in place of an infinite one."""
+def _power(values: Array, exponent: Exponent) -> Array:
+    """Compute ``values ** exponent``, with a gradient of 0 at 0 instead of infinity."""
     nx = backend_of(values)
     positive = values > 0
     return nx.where(positive, nx.where(positive, values, 1.0) ** exponent, 0.0)

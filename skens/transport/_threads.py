@@ -1,4 +1,4 @@
-"""Spread chunks of NumPy work over the cores that BLAS is allowed to use."""
+"""Run chunks of NumPy work on as many threads as BLAS is allowed to use."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from threadpoolctl import ThreadpoolController
 
-_MOST_THREADS = 8  # beyond these, waiting for the interpreter's lock eats the gain
-_limit_held = threading.Lock()
+_MAX_THREADS = 8  # with more, contention for the GIL cancels the gain
+_blas_lock = threading.Lock()
 
 
 @functools.cache
@@ -19,23 +19,23 @@ def _blas() -> ThreadpoolController:
 
 
 def run_in_threads(work: Callable[[int], None], items: Sequence[int]) -> None:
-    """Call `work` on each item.
+    """Call `work` on each item, in parallel where possible.
 
-    BLAS threads only the products, and small ones badly. Whole chunks on single-threaded BLAS keep
-    every core busy in the divisions and logarithms too. The limit on BLAS is global, so only one
-    caller at a time may set it; the others work in their own thread.
+    BLAS parallelizes only matrix products, and small ones poorly. One thread per chunk, with
+    single-threaded BLAS, also parallelizes the divisions and logarithms. The BLAS limit is global,
+    so only one caller at a time may set it; concurrent callers run sequentially.
     """
-    if len(items) > 1 and _limit_held.acquire(blocking=False):
+    if len(items) > 1 and _blas_lock.acquire(blocking=False):
         try:
             allowed = min((pool["num_threads"] for pool in _blas().info()), default=1)
             if allowed > 1:
                 with (
                     _blas().limit(limits=1),
-                    ThreadPoolExecutor(min(allowed, _MOST_THREADS)) as pool,
+                    ThreadPoolExecutor(min(allowed, _MAX_THREADS)) as pool,
                 ):
                     list(pool.map(work, items))
                 return
         finally:
-            _limit_held.release()
+            _blas_lock.release()
     for item in items:
         work(item)
