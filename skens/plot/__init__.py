@@ -1,4 +1,4 @@
-"""Pictures of fitted ensembles, as scikit-learn displays. Drawing needs the extra ``plot``."""
+"""Plots of fitted ensembles, as scikit-learn displays. They need the extra ``plot``."""
 
 from skens._utils._public import publish as _publish
 from skens.plot._barycenter import BarycenterDisplay

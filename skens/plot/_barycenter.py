@@ -1,46 +1,52 @@
-"""One row: the members, the means and the barycenter, with the flow of mass between labels."""
+"""Plot one sample's members, means and barycenter, with the flow of mass between labels."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from torch.utils.data import Dataset, Subset
 
 from skens._compare._members import MemberPredictions, from_estimator
 from skens._compare._source import take_apart
 from skens._utils._checks import check_positive, is_number, preview, suggestion
 from skens._utils._docs import documented
+from skens._utils._typing import InputLike
 from skens.combine import ArithmeticCombiner, GeometricCombiner, WassersteinCombiner
 from skens.plot._common import PARTS, matplotlib
 from skens.plot._flow import draw
 
-_MOST_MEMBERS = 4
-_PLAN_LABELS = 500  # of a vocabulary, which is far more than can be drawn
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MAX_MEMBERS = 4
+_MAX_PLAN_LABELS = 500  # far more than can be drawn
 
 
 @documented(PARTS)
+@dataclass(kw_only=True, eq=False, repr=False)
 class BarycenterDisplay:
-    """For one row, how the members' mass flows to the barycenter, beside both means.
+    """Show how the members' mass flows to the barycenter for one row, beside both means.
 
-    Make one with :meth:`from_estimator`. A ribbon leaves a member's label as wide as the mass that
-    moves, and arrives scaled by the member's weight. Before the sweeps have converged, a long bar
-    with a thin ribbon is a label that the other members have overruled.
+    Create one with :meth:`from_estimator`. A ribbon starts as wide as the mass that leaves a
+    member's label, and ends scaled by the member's weight. Until the Sinkhorn iterations converge,
+    a long bar with a thin ribbon marks a label that the other members outvote.
 
     Parameters
     ----------
     members : dict of Series
-        By member name, its probability for each of its labels.
+        Each member's probabilities, by member name and label.
     results : DataFrame
         For each target label, the "barycenter", and the "arithmetic" and "geometric" means.
     plans : dict of DataFrame
-        By member name, the mass from its labels to the targets, as from ``transport_plans``.
+        Each member's transport plan from its labels to the targets, as from ``transport_plans``.
     weights : Series
-        By name, the weight of every member that has a say on the row, drawn or not.
+        The weight of every member that contributes to the row, whether it is drawn or not.
 
     Attributes
     ----------
@@ -57,50 +63,42 @@ class BarycenterDisplay:
     'cat'
     """
 
-    def __init__(
-        self,
-        *,
-        members: dict[str, pd.Series],
-        results: pd.DataFrame,
-        plans: dict[str, pd.DataFrame],
-        weights: pd.Series,
-    ) -> None:
-        self.members = members
-        self.results = results
-        self.plans = plans
-        self.weights = weights
+    members: dict[str, pd.Series]
+    results: pd.DataFrame
+    plans: dict[str, pd.DataFrame]
+    weights: pd.Series
 
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
-        X: Any,
+        estimator: BaseEstimator,
+        X: InputLike,
         row: int = 0,
         *,
-        members: Any = None,
+        members: str | Sequence[str] | None = None,
         top: int = 6,
-        ax: Any = None,
+        ax: Axes | None = None,
     ) -> BarycenterDisplay:
-        """Predict for one row, and draw how it is combined.
+        """Predict one row, and plot how the members are combined.
 
-        The barycenter is that of the estimator's `WassersteinCombiner`; if it has none, a default
-        one. That and the means take the costs and the given weights of the estimator's combiner.
+        The barycenter comes from the estimator's `WassersteinCombiner`, or from a default one if it
+        has none. The default and the means use the costs and `weights` of the estimator's combiner.
 
         Parameters
         ----------
         estimator : fitted estimator
-            A classifying ensemble or a combiner, or a pipeline or search that holds one.
+            A classifying ensemble or a combiner, or a pipeline or search that contains one.
         X : array-like
-            Rows. For a combiner, the table.
+            The samples. For a combiner, the members' predictions.
         row : int, default=0
             The position of the row to show.
         members : list of str, optional
-            The names of the members to draw. By default all, or of more than four the four that
-            differ most on this row. All members count in the results.
+            The names of the members to draw. By default all, or the four that differ most on this
+            row if there are more. The results always include all members.
         top : int, default=6
-            The most labels to draw of each member, and of each result.
+            Maximum number of labels to draw for each member and each result.
         ax : matplotlib Axes, optional
-            Where to draw; the text is scaled to fit. By default in a new figure of the right size.
+            The axes to draw on; the text is scaled to fit. By default a new figure is created.
 
         Returns
         -------
@@ -115,17 +113,19 @@ class BarycenterDisplay:
                 "have no barycenter. Give a classifier whose members stand alone, such as a "
                 "VotingClassifier."
             )
-        panel = from_estimator(source, _one_row(X, row))
-        own, values = source.combiner, panel.values
-        weights = None if own is None else own.weights
-        barycenter = own
-        if not isinstance(own, WassersteinCombiner):
-            barycenter = WassersteinCombiner(weights=weights, **panel.settings).fit(panel.table)
-        mean = ArithmeticCombiner(weights=weights, **panel.mean_settings)
+        predictions = from_estimator(source, _one_row(X, row))
+        combiner, values = source.combiner, predictions.values
+        weights = None if combiner is None else combiner.weights
+        barycenter = combiner
+        if not isinstance(combiner, WassersteinCombiner):
+            barycenter = WassersteinCombiner(weights=weights, **predictions.settings).fit(
+                predictions.table
+            )
+        mean = ArithmeticCombiner(weights=weights, **predictions.mean_settings)
         combiners = {
             "barycenter": barycenter,
-            "arithmetic": clone(mean).fit(panel.table),
-            "geometric": GeometricCombiner(**mean.get_params()).fit(panel.table),
+            "arithmetic": clone(mean).fit(predictions.table),
+            "geometric": GeometricCombiner(**mean.get_params()).fit(predictions.table),
         }
         results = pd.DataFrame(
             {
@@ -133,29 +133,34 @@ class BarycenterDisplay:
                 for name, each in combiners.items()
             }
         )
-        shares = pd.Series(barycenter.weights_, panel.names) * ~np.isnan(panel.members[0, :, 0])
-        shares = shares[shares > 0] / shares.sum()
-        plans = dict(zip(shares.index, _plans(barycenter, values), strict=True))
-        chosen = _chosen(members, panel, list(shares.index))
-        found = {name: _member(panel, panel.names.index(name), barycenter) for name in chosen}
+        active_weights = pd.Series(barycenter.weights_, predictions.names) * ~np.isnan(
+            predictions.members[0, :, 0]
+        )
+        active_weights = active_weights[active_weights > 0] / active_weights.sum()
+        plans = dict(zip(active_weights.index, _transport_plans(barycenter, values), strict=True))
+        chosen = _choose_members(members, predictions, list(active_weights.index))
+        found = {
+            name: _member_probabilities(predictions, predictions.names.index(name), barycenter)
+            for name in chosen
+        }
         for name, (probabilities, labels) in found.items():
             plans[name] = plans[name].rename(dict(zip(labels, probabilities.index, strict=True)))
         return cls(
             members={name: probabilities for name, (probabilities, _) in found.items()},
             results=results,
             plans={name: plans[name] for name in chosen},
-            weights=shares,
+            weights=active_weights,
         ).plot(ax, top=top)
 
-    def plot(self, ax: Any = None, *, top: int = 6) -> BarycenterDisplay:
-        """Draw on `ax`, or in a new figure, the `top` labels of each member and result."""
+    def plot(self, ax: Axes | None = None, *, top: int = 6) -> BarycenterDisplay:
+        """Draw the `top` labels of each member and result, on `ax` or in a new figure."""
         check_positive("top", top, integer=True)
         self.ax_ = draw(ax, self.members, self.results, self.plans, self.weights, top)
         self.figure_ = self.ax_.figure
         return self
 
 
-def _one_row(X: Any, row: Any) -> Any:
+def _one_row(X: Any, row: int) -> InputLike:
     if isinstance(X, Mapping):
         return {key: _one_row(part, row) for key, part in X.items()}
     count = X.shape[0] if hasattr(X, "shape") else len(X)
@@ -169,36 +174,44 @@ def _one_row(X: Any, row: Any) -> Any:
     return (X.tocsr() if sparse.issparse(X) else getattr(X, "iloc", X))[row : row + 1]
 
 
-def _plans(barycenter: Any, values: np.ndarray) -> list[pd.DataFrame]:
-    whole = max(*barycenter.member_sizes_, len(barycenter.classes_)) <= _PLAN_LABELS
+def _transport_plans(barycenter: WassersteinCombiner, values: np.ndarray) -> list[pd.DataFrame]:
+    is_small = max(*barycenter.member_sizes_, len(barycenter.classes_)) <= _MAX_PLAN_LABELS
     if (names := getattr(barycenter, "feature_names_in_", None)) is not None:
         values = pd.DataFrame(values, columns=names)
-    return list(barycenter.transport_plans(values, top=None if whole else _PLAN_LABELS).values())
+    return list(
+        barycenter.transport_plans(values, top=None if is_small else _MAX_PLAN_LABELS).values()
+    )
 
 
-def _member(panel: MemberPredictions, at: int, barycenter: Any) -> tuple[pd.Series, np.ndarray]:
-    """A member's probabilities by label, and what the barycenter's plan calls those labels."""
-    if at in barycenter._arrived:  # it enters the barycenter already on the targets
-        return pd.Series(panel.members[0, at], panel.classes), barycenter.classes_
-    own = panel.values[0, panel.mean._columns[at]]
-    return pd.Series(own, panel.mean.member_labels_[at]), barycenter.member_labels_[at]
+def _member_probabilities(
+    predictions: MemberPredictions, index: int, barycenter: WassersteinCombiner
+) -> tuple[pd.Series, np.ndarray]:
+    """Return a member's probabilities by label, and those labels as the plan names them."""
+    if index in barycenter._arrived:  # already mapped to the targets
+        return pd.Series(predictions.members[0, index], predictions.classes), barycenter.classes_
+    probabilities = predictions.values[0, predictions.mean._columns[index]]
+    return pd.Series(
+        probabilities, predictions.mean.member_labels_[index]
+    ), barycenter.member_labels_[index]
 
 
-def _chosen(members: Any, panel: MemberPredictions, heard: list[str]) -> list[str]:
-    """The members to draw: those asked for, or ones that lie far from one another."""
+def _choose_members(
+    members: str | Sequence[str] | None, predictions: MemberPredictions, active: list[str]
+) -> list[str]:
+    """Validate the requested members, or pick diverse ones by farthest-point sampling."""
     if members is not None:
         listed = list(map(str, members)) if isinstance(members, list | tuple) else [str(members)]
-        if unknown := [name for name in listed or [""] if name not in heard]:
+        if unknown := [name for name in listed or [""] if name not in active]:
             raise ValueError(
-                f"members={members!r} is not valid. List some of the members that have a say on "
-                f"this row, {preview(heard, 12)}.{suggestion(unknown[0], heard)}"
+                f"members={members!r} is not valid. List some of the members that contribute to "
+                f"this row, {preview(active, 12)}.{suggestion(unknown[0], active)}"
             )
         return listed
-    values = panel.members[0, [panel.names.index(name) for name in heard]]
+    values = predictions.members[0, [predictions.names.index(name) for name in active]]
     distances, picked = np.abs(values - values.mean(axis=0)).sum(axis=1), []
-    for _ in heard[:_MOST_MEMBERS]:
-        picked.append(at := int(distances.argmax()))
-        away = np.abs(values - values[at]).sum(axis=1)
+    for _ in active[:_MAX_MEMBERS]:
+        picked.append(index := int(distances.argmax()))
+        away = np.abs(values - values[index]).sum(axis=1)
         distances = np.minimum(distances, away) if len(picked) > 1 else away
         distances[picked] = -1
-    return [heard[at] for at in sorted(picked)]
+    return [active[index] for index in sorted(picked)]

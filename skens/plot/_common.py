@@ -1,33 +1,38 @@
-"""What the displays share: axes, colours, labels and parts of their docstrings."""
+"""Axes, colours, labels and docstring parts that the displays share."""
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from skens._utils._extras import require
 
-# Okabe and Ito's palette for colour-blind readers, less its yellow, which is faint on white.
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+
+# Okabe and Ito's colour-blind safe palette, without its yellow, which is faint on white.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 GREY = "#666666"
-_LONGEST_LABEL = 28
+_MAX_LABEL_LENGTH = 28
 
 PARTS = {
     "axes": """
 ax_ : matplotlib Axes
-    What was drawn on.
+    The axes with the plot.
 figure_ : matplotlib Figure
-    The figure that holds it.
+    The figure that contains the axes.
 """,
 }
 
 
-def matplotlib(module: str = "") -> Any:
-    """A module of matplotlib, or an error that says how to install it."""
+def matplotlib(module: str = "") -> ModuleType:
+    """Import a module of matplotlib, or raise an error that says how to install it."""
     return require(f"matplotlib.{module}".rstrip("."), "plot", "skens.plot")
 
 
-def axes(ax: Any, size: tuple[float, float], **options: Any) -> Any:
-    """`ax`, or else the axes of a new figure of this size in inches."""
+def get_axes(ax: Axes | None, size: tuple[float, float], **options: object) -> Axes:
+    """Return `ax`, or else the axes of a new figure of `size` inches."""
     if ax is None:
         options = {"layout": "constrained", **options}
         return matplotlib("pyplot").subplots(figsize=size, **options)[1]
@@ -36,25 +41,26 @@ def axes(ax: Any, size: tuple[float, float], **options: Any) -> Any:
     return ax
 
 
-def short(label: Any) -> str:
-    """A label as one line of bounded length, which matplotlib won't read as a formula."""
+def format_label(label: object) -> str:
+    """Format a label as one short line that matplotlib won't parse as a formula."""
     text = str(label)
-    if text != text.strip() or not text.isprintable() or not text:  # a token
+    # Such as a token of a language model.
+    if text != text.strip() or not text.isprintable() or not text:
         text = repr(text)
-    if len(text) > _LONGEST_LABEL:  # long names often differ only at their ends
-        text = f"{text[: _LONGEST_LABEL - 10].rstrip()}…{text[-9:].lstrip()}"
+    if len(text) > _MAX_LABEL_LENGTH:  # long names often differ only at their ends
+        text = f"{text[: _MAX_LABEL_LENGTH - 10].rstrip()}…{text[-9:].lstrip()}"
     return text.replace("$", r"\$")
 
 
-def tidy(ax: Any) -> None:
-    """Take the frame off a line plot, and give it a faint grid."""
+def style_axes(ax: Axes) -> None:
+    """Remove the top and right spines, and add a faint grid."""
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", color="#E6E6E6", linewidth=0.8)
     ax.set_axisbelow(True)
 
 
-def whole_ticks(axis: Any) -> None:
-    """Mark an axis at whole numbers only."""
+def use_integer_ticks(axis: Axis) -> None:
+    """Put ticks only at integers."""
     locator = matplotlib("ticker").MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True)
     locator.set_params(min_n_ticks=1)
     axis.set_major_locator(locator)
