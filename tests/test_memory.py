@@ -1,4 +1,4 @@
-"""How much memory is left, as a mock of Linux's files tells it."""
+"""The estimate of available memory, on a mock of Linux's /proc and cgroup files."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-def test_the_error_gives_both_sizes_and_the_way_out(write):
+def test_the_error_gives_both_sizes_and_the_advice(write):
     check_fits(8 * GB, "cpu", "A thing", "Halve it.")
     with pytest.raises(MemoryError, match=r"A thing needs about 9.0 GB .* 8.0 GB .* Halve it\."):
         check_fits(9 * GB, None, "A thing", "Halve it.")
@@ -44,6 +44,6 @@ def test_a_container_sees_its_group_of_version_1_at_the_root(write):
     assert available_bytes("cpu") == GB
 
 
-def test_nothing_is_refused_where_nothing_is_known():
+def test_no_error_if_the_available_memory_is_unknown():
     assert available_bytes("meta") is None
     check_fits(10**18, "meta", "A thing", "Halve it.")

@@ -44,7 +44,7 @@ def test_training_curves(blobs, ax):
         TrainingCurveDisplay.from_estimator(pipe, keys="train_los")
 
 
-def test_snapshots_are_marked_where_they_were_kept(blobs, ax):
+def test_snapshots_are_marked_where_they_were_taken(blobs, ax):
     display = TrainingCurveDisplay.from_estimator(fitted("SnapshotEnsemble", blobs), ax=ax)
     assert list(display.kept_at.values()) == pytest.approx([1.5, 3, 5])  # the last epoch is cut
     folds = fitted("FastGeometric", blobs, cv=2, refit=False, cycle=2)
@@ -130,7 +130,7 @@ def test_missing_extra(monkeypatch):
 
 
 @pytest.mark.parametrize("metric", ["roc_auc", "f1_macro", "neg_log_loss", roc_auc_score])
-def test_size_by_scikit_learn_s_scorers(metric, blobs, ax):
+def test_size_curve_with_scikit_learn_scorers(metric, blobs, ax):
     X, y = blobs[0], np.where(blobs[0][:, 0] + np.sin(9 * blobs[0][:, 1]) > 0, "no", "yes")
     pipe = skens.VotingClassifier(skens.NetClassifier(max_epochs=2), 2).fit(X, y)
     display = EnsembleSizeDisplay.from_estimator(pipe, X, y, metric=metric, n_orders=1, ax=ax)
@@ -138,7 +138,7 @@ def test_size_by_scikit_learn_s_scorers(metric, blobs, ax):
     assert [display.scores[0, -1], display.own_score] == pytest.approx([expected] * 2)
 
 
-def test_scorers_for_several_labels_and_for_numbers(blobs, plane, ax):
+def test_scorers_for_multilabel_and_regression(blobs, plane, ax):
     X, labels = blobs[0], (blobs[0][:, :2] > 0).astype(int)
     model = skens.VotingClassifier(skens.NetClassifier(max_epochs=2), 2).fit(X, labels)
     line = skens.VotingRegressor(regressor(), 2).fit(*plane)
@@ -156,6 +156,6 @@ def test_scorers_for_several_labels_and_for_numbers(blobs, plane, ax):
         EnsembleSizeDisplay.from_estimator(line, *plane, metric=get_scorer("r2"))
 
 
-def test_a_bare_table_is_told_what_it_needs():
+def test_error_for_a_table_in_place_of_an_estimator():
     with pytest.raises(TypeError, match=r"ArithmeticCombiner\(\).fit\(table\)"):
         DisagreementDisplay.from_estimator(np.full((2, 4), 0.5), None)

@@ -18,18 +18,18 @@ from skens.transport import barycenter
 TREE = {"animal": {"pet": ["cat", "dog"], "wild": ["fox"]}, "vehicle": ["van"]}
 
 
-def test_mapping_allows_overlaps_gaps_and_labels_that_say_nothing():
+def test_mapping_allows_overlaps_gaps_and_labels_without_targets():
     cost = costs.from_mapping({"a": ["x", "y"], "b": "y", "other": []}, targets=["x", "y", "z"])
     assert_array_equal(cost.to_numpy(), [[0, 0, 1], [1, 0, 1], [1, 1, 1]])
     assert (list(cost.labels), list(cost.targets)) == (["a", "b", "other"], ["x", "y", "z"])
 
 
-def test_integer_labels_are_positions_in_whatever_order_they_come():
+def test_integer_labels_are_sorted():
     cost = costs.from_mapping({1: [2], 0: [1, 0]})
     assert_array_equal(cost.to_numpy(), [[0, 0, 1], [1, 1, 0]])
 
 
-def test_missing_values_and_tensors_are_no_labels():
+def test_missing_labels_are_dropped_and_tensors_are_read_by_value():
     cost = costs.from_mapping(pd.Series({"a": "cat", "b": "dog", "c": None}, dtype="string"))
     assert_array_equal(cost.to_numpy(), [[0, 1], [1, 0], [1, 1]])
     assert costs.from_mapping({0: torch.tensor([0, 1])}).targets.tolist() == [0, 1]
@@ -85,7 +85,7 @@ def test_graph_counts_steps(max_distance):
         assert_array_equal(cost.to_numpy(), expected)
 
 
-def test_synsets_are_cut_down_to_the_labels():
+def test_synsets_are_restricted_to_the_given_labels():
     cost = costs.from_graph(
         [["car", "auto", "motorcar"], ["car", "gondola"]], ["car", "cat", "auto"]
     )
@@ -105,7 +105,7 @@ def test_embeddings_give_scipys_distances(metric, monkeypatch):
     assert not costs.from_embeddings(a.astype("float32"), metric=metric).to_numpy().diagonal().any()
 
 
-def test_neighbours_never_hold_the_full_matrix():
+def test_n_neighbors_never_builds_the_dense_matrix():
     vectors = np.random.default_rng(0).normal(size=(6000, 3)).astype(np.float32)
     with torch.profiler.profile(profile_memory=True) as profile:  # whose own imports don't count
         tracemalloc.start()
@@ -188,7 +188,7 @@ def test_wordpiece_has_no_capitals_and_no_space_before_marks():
     assert found.to_numpy().argmax(axis=1).tolist() == [0, 1, 1, 0]
 
 
-def test_a_cost_reaches_the_solver_as_a_kernel():
+def test_to_kernel_works_with_barycenter():
     cost = costs.from_graph([(at, at + 1) for at in range(199)], max_distance=3)
     rows = np.random.default_rng(0).dirichlet(np.ones(200), size=(2, 3))
     options = {"tol": None, "max_iter": 4}

@@ -5,9 +5,9 @@ from tests.io import zoo
 
 
 @pytest.fixture(scope="session")
-def menagerie():
+def fitted_zoo():
     """All of the zoo, fitted. No test may change it."""
-    return zoo.fitted(zoo.own() | zoo.with_sklearn())
+    return zoo.fitted(zoo.without_sklearn() | zoo.with_sklearn())
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What a released skens stored opens in every later one."""
+"""Files and pickles from a release load in every later version."""
 
 import importlib
 import io
@@ -35,7 +35,7 @@ def expected(folder):
 
 
 def check(estimators, folder):
-    """They predict what they did, show their parameters, and can be trained further."""
+    """Check that estimators predict the stored outputs, can be cloned, and can train further."""
     stored = expected(folder)["outputs"]
     assert estimators
     for name, (estimator, data) in estimators.items():
@@ -130,13 +130,13 @@ def assert_public(names):
         assert name in importlib.import_module(package).__all__
 
 
-def test_a_file_names_only_public_classes(menagerie, path):
-    skens.save(menagerie, path)
+def test_a_file_names_only_public_classes(fitted_zoo, path):
+    skens.save(fitted_zoo, path)
     assert_public({node["type"] for node in read(path)[0]["nodes"] if "type" in node})
 
 
 @needs_pickles
-def test_a_pickle_names_only_public_classes(menagerie):
+def test_a_pickle_names_only_public_classes(fitted_zoo):
     names = set()
 
     class Reader(pickle.Unpickler):
@@ -144,7 +144,7 @@ def test_a_pickle_names_only_public_classes(menagerie):
             names.add(f"{module}.{name}")
             return super().find_class(module, name)
 
-    estimators = [menagerie, zoo.own(), zoo.with_sklearn()]
+    estimators = [fitted_zoo, zoo.without_sklearn(), zoo.with_sklearn()]
     pickled = pickle.dumps(estimators)
     Reader(io.BytesIO(pickled)).load()
     assert_public(names)
@@ -170,32 +170,32 @@ def test_every_older_format_has_its_migration():
     assert sorted(_format.MIGRATIONS) == list(FORMATS[:-1])
 
 
-def test_a_parameter_that_was_added_since_gets_its_default(menagerie, path):
+def test_a_parameter_that_was_added_since_gets_its_default(fitted_zoo, path):
     def forget(document):
         for node in document["nodes"]:
             for name in ("mixed_precision", "use_caching", "lr_schedule", "floatfmt"):
                 node.get("attributes", {}).pop(name, None)
 
-    skens.save(menagerie["VotingClassifier"][0], path)
+    skens.save(fitted_zoo["VotingClassifier"][0], path)
     rewrite(path, forget)
     loaded = skens.load(path).partial_fit(zoo.X, zoo.TEXT)
     assert loaded.get_params()["mixed_precision"] is False
     assert loaded.estimators_[0].use_caching == loaded.estimators_[0].lr_schedule == "auto"
 
 
-def test_a_file_holds_nothing_of_how_torch_and_pandas_keep_their_books(menagerie, path):
-    skens.save([menagerie["net"], zoo.FRAME], path)
+def test_a_file_holds_no_internals_of_torch_or_pandas(fitted_zoo, path):
+    skens.save([fitted_zoo["net"], zoo.FRAME], path)
     assert not re.search(r"hooks|pandas\.|torch\.nn\.modules", json.dumps(read(path)[0]["nodes"]))
 
 
-def test_safetensors_reads_the_weights_by_name(menagerie, path):
-    model, _ = menagerie["VotingClassifier"]
+def test_safetensors_reads_the_weights_by_name(fitted_zoo, path):
+    model, _ = fitted_zoo["VotingClassifier"]
     skens.save(model, path)
     weight = read(path)[1]["estimators_[1].module_.layers.0.weight"]
     assert torch.equal(weight, model.estimators_[1].module_.layers[0].weight)
 
 
-def test_another_scikit_learn_is_warned_of(path):
+def test_another_scikit_learn_version_warns(path):
     skens.save(StandardScaler().fit(zoo.X), path)
     rewrite(path, lambda document: document["nodes"][0]["attributes"].update(_sklearn_version="1"))
     with pytest.warns(InconsistentVersionWarning, match="StandardScaler from version 1 "):

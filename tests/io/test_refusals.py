@@ -35,14 +35,14 @@ def refused(path, cause, **options):
     return caught.value
 
 
-def test_a_cut_at_any_length(saved):
+def test_a_truncated_file_is_rejected_at_any_length(saved):
     whole = saved.read_bytes()
     for length in [*range(200), *range(200, len(whole), 7)]:
         saved.write_bytes(whole[:length])
         refused(saved, "cut short" if length > 8 else "not a skens file" if length else "empty")
 
 
-def test_a_change_to_any_byte(saved):
+def test_a_change_to_any_byte_is_detected(saved):
     whole = saved.read_bytes()
     header = 8 + int.from_bytes(whole[:8], "little")
     for place in range(len(whole)):
@@ -179,11 +179,11 @@ def test_nothing_is_imported_because_a_file_names_it(saved, tmp_path, monkeypatc
         "skens._training._run.Run",
     ],
 )
-def test_a_stock_package_does_not_vouch_for_all_that_it_holds(name, saved):
+def test_an_allowlisted_package_does_not_allow_all_of_its_names(name, saved):
     assert refused(by_hand(saved, {"kind": "name", "type": name}), "trusted").untrusted == [name]
 
 
-def test_stock_code_is_not_called_either(saved, capsys):
+def test_allowlisted_code_is_not_called_while_loading(saved, capsys):
     say = {"kind": "name", "type": "builtins.print"}
     refused(by_hand(saved, {"kind": "call", "type": "builtins.print"}), "would call builtins.print")
     net = {"kind": "object", "type": "skorch.NeuralNet"}
@@ -238,7 +238,7 @@ def test_a_view_outside_its_memory(path):
         (nn.Sequential(nn.Linear(1, 1, device="meta")), r"estimator.0.weight: .*kind of tensor"),
     ],
 )
-def test_what_cannot_be_stored_is_refused_by_its_place(estimator, message, saved):
+def test_the_error_for_an_unstorable_value_gives_its_path(estimator, message, saved):
     before = saved.read_bytes()
     with pytest.raises(TypeError, match=f"^Can't save {message}"):
         skens.save(estimator, saved)
@@ -271,7 +271,7 @@ def test_a_file_that_is_replaced_while_it_is_read(saved, monkeypatch):
     assert skens.load(saved) == read(saved)[0]["root"] == "the newer one"
 
 
-def test_an_exported_module_is_sent_the_right_way(path):
+def test_saving_an_exported_module_points_to_torch_export(path):
     module = skens.ArithmeticCombiner().fit(zoo.TABLE).to_torch()
     with pytest.raises(TypeError, match=r"from to_torch.*torch\.export\.save"):
         skens.save(module, path)

@@ -1,4 +1,4 @@
-"""All that is saved comes back."""
+"""Saving and loading restores the whole state."""
 
 import collections
 import copy
@@ -40,7 +40,7 @@ from tests.helpers import ESTIMATORS, needs_gpu, weights_of
 from tests.io import zoo
 from tests.io.tools import assert_same, needs_pickles, read, rewrite
 
-KINDS = [*zoo.own(), *zoo.with_sklearn()]
+KINDS = [*zoo.without_sklearn(), *zoo.with_sklearn()]
 ROOT = pathlib.Path(__file__).parents[2]
 IN_A_NEW_PROCESS = """
 import json, sys, skens, torch
@@ -55,21 +55,23 @@ print(json.dumps({name: zoo.outputs(*each) for name, each in loaded.items()}))
 """
 
 
-def test_the_zoo_has_every_estimator(menagerie):
-    assert set(ESTIMATORS) <= {type(estimator) for estimator, _ in menagerie.values()}
+def test_the_zoo_has_every_estimator(fitted_zoo):
+    assert set(ESTIMATORS) <= {type(estimator) for estimator, _ in fitted_zoo.values()}
 
 
-def test_a_new_process_predicts_the_same_and_unpickles_nothing(menagerie, path):
-    skens.save(menagerie, path)
+def test_a_new_process_predicts_the_same_and_unpickles_nothing(fitted_zoo, path):
+    skens.save(fitted_zoo, path)
     command = [sys.executable, "-c", IN_A_NEW_PROCESS, path, str(torch.get_num_threads())]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {name: zoo.outputs(*each) for name, each in menagerie.items()}
+    assert json.loads(done.stdout) == {
+        name: zoo.outputs(*each) for name, each in fitted_zoo.items()
+    }
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_the_whole_state_comes_back(name, menagerie, again):
-    estimator, _ = menagerie[name]
+def test_the_whole_state_is_restored(name, fitted_zoo, again):
+    estimator, _ = fitted_zoo[name]
     loaded = again(estimator, trusted=[zoo.Tied] if name == "tied weights" else None)
     assert_same(estimator, loaded)
     assert loaded.get_params().keys() == estimator.get_params().keys()
@@ -77,7 +79,7 @@ def test_the_whole_state_comes_back(name, menagerie, again):
 
 
 def test_unfitted_estimators(again):
-    unfitted = [zoo.own(), zoo.with_sklearn(), [cls() for cls in ESTIMATORS]]
+    unfitted = [zoo.without_sklearn(), zoo.with_sklearn(), [cls() for cls in ESTIMATORS]]
     loaded = again(unfitted, trusted=zoo.Tied)
     assert_same(unfitted, loaded)
     pair = [kinds[0]["skorch members"][0].fit(zoo.X, zoo.TEXT) for kinds in (unfitted, loaded)]
@@ -85,10 +87,11 @@ def test_unfitted_estimators(again):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, (each, _) in zoo.own().items() if hasattr(each, "partial_fit")]
+    "name",
+    [name for name, (each, _) in zoo.without_sklearn().items() if hasattr(each, "partial_fit")],
 )
-def test_training_goes_on_as_if_never_saved(name, again):
-    estimator, data = zoo.own()[name]
+def test_training_continues_identically_after_loading(name, again):
+    estimator, data = zoo.without_sklearn()[name]
     loaded = again(estimator.fit(*zoo.DATA[data]), trusted=[zoo.Tied])
     before = zoo.outputs(estimator, data)
     after = [zoo.outputs(each.partial_fit(*zoo.DATA[data]), data) for each in (estimator, loaded)]
@@ -97,7 +100,7 @@ def test_training_goes_on_as_if_never_saved(name, again):
 
 @pytest.mark.parametrize("name", ["BaggingClassifier", "SnapshotEnsembleRegressor"])
 def test_a_warm_start_adds_the_same_members(name, again):
-    estimator, data = zoo.own()[name]
+    estimator, data = zoo.without_sklearn()[name]
     pair = (estimator.fit(*zoo.DATA[data]), again(estimator))
     for each in pair:
         each.set_params(warm_start=True, n_estimators=3).fit(*zoo.DATA[data])
@@ -149,7 +152,7 @@ def test_a_plain_skorch_net_with_callbacks(callback, again):
         (lambda: parametrizations.orthogonal(nn.Linear(4, 2)), (3, 4)),
     ],
 )
-def test_stock_layers_need_no_trust(make, shape, again):
+def test_torch_layers_need_no_trust(make, shape, again):
     module, X = make().eval(), torch.randn(shape)
     results = []
     for each in (again(module), module):
@@ -214,14 +217,14 @@ def test_values(values, again):
     assert_same(values, again(values))
 
 
-def test_generators_go_on_where_they_were(again):
+def test_random_generators_keep_their_state(again):
     pair = [np.random.default_rng(1), torch.Generator().manual_seed(1)]
     pair[0].random(), torch.rand(1, generator=pair[1])
     draws = [(a.random(), torch.rand(1, generator=b)) for a, b in (again(pair), pair)]
     assert draws[0] == draws[1]
 
 
-def test_what_was_shared_is_shared(again):
+def test_shared_objects_stay_shared(again):
     loop, array, tied = [], np.asfortranarray(np.ones((2, 3))), zoo.Tied()
     loop.append((loop, array, array, tied))
     ((inner, first, second, tied),) = loop = again(loop, trusted=[zoo.Tied])
@@ -234,7 +237,7 @@ def test_what_was_shared_is_shared(again):
     assert tied.third.weight[1, 0] == 7
 
 
-def test_the_users_own_kinds_of_object(again):
+def test_user_defined_classes(again):
     @dataclasses.dataclass(frozen=True, slots=True)
     class Key:
         size: int
@@ -264,7 +267,7 @@ def test_the_users_own_kinds_of_object(again):
     assert loaded[3](torch.ones(1)) == hooked(torch.ones(1))
 
 
-def test_a_long_history_is_laid_down_in_columns(again, path):
+def test_a_long_history_is_stored_in_columns(again, path):
     batches = [{"train_loss": 1 / n, "train_batch_size": n} for n in range(1, 2000)]
     batches += [{"valid_loss": float("nan")}, {}, {"valid_loss": np.float32(2), "extra": [1]}]
     history = History({"epoch": n, "batches": copy.deepcopy(batches)} for n in range(3))
@@ -304,10 +307,10 @@ def test_a_model_returns_to_its_gpu(again):
 
 
 @needs_pickles
-def test_pickle_and_joblib_take_a_loaded_model(menagerie, again):
-    loaded, buffer = again(menagerie, trusted=[zoo.Tied]), io.BytesIO()
+def test_pickle_and_joblib_take_a_loaded_model(fitted_zoo, again):
+    loaded, buffer = again(fitted_zoo, trusted=[zoo.Tied]), io.BytesIO()
     joblib.dump(loaded["grid search"], buffer)
     buffer.seek(0)
-    assert zoo.outputs(*joblib.load(buffer)) == zoo.outputs(*menagerie["grid search"])
+    assert zoo.outputs(*joblib.load(buffer)) == zoo.outputs(*fitted_zoo["grid search"])
     for name, each in pickle.loads(pickle.dumps(loaded)).items():
-        assert zoo.outputs(*each) == zoo.outputs(*menagerie[name]), name
+        assert zoo.outputs(*each) == zoo.outputs(*fitted_zoo[name]), name

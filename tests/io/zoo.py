@@ -96,7 +96,7 @@ def _skorch_net():
     )
 
 
-def own():
+def without_sklearn():
     """Unfitted estimators of skens, torch and skorch, each with the name of its data."""
     cost = pd.DataFrame(1 - np.eye(3), index=LABELS, columns=LABELS).iloc[::-1]
     places = pd.DataFrame([[0.0, 1.0], [1.0, 1.0], [1.0, -2.0]], index=LABELS)
@@ -176,7 +176,7 @@ def fitted(kinds):
 
 
 def outputs(estimator, data):
-    """What the estimator says of some rows, as plain lists."""
+    """Return the estimator's predictions for four rows, as lists by method name."""
     methods = [m for m in ("predict", "predict_proba", "transform") if hasattr(estimator, m)]
     rows = DATA[data][0][:4]
     results = {method: getattr(estimator, method)(rows) for method in methods}

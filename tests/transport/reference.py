@@ -4,10 +4,10 @@ import numpy as np
 from scipy.special import logsumexp
 
 
-def plain_barycenter(masses, kernels, weights, sweeps, f=None):
-    """The sweep as the manual gives it, on transport plans' scalings."""
+def plain_barycenter(masses, kernels, weights, n_iter, f=None):
+    """The Sinkhorn iteration as the manual gives it, on the scalings u and v."""
     v = [np.ones(K.shape[1]) for K in kernels]
-    for _ in range(sweeps):
+    for _ in range(n_iter):
         u = [(mu / (K @ vl)) ** (f or 1) for mu, K, vl in zip(masses, kernels, v, strict=True)]
         q = np.array([K.T @ ul for K, ul in zip(kernels, u, strict=True)])
         if f is None:
@@ -18,14 +18,14 @@ def plain_barycenter(masses, kernels, weights, sweeps, f=None):
     return p / p.sum() if f is None else p
 
 
-def projected_barycenter(masses, costs, reg, weights, sweeps):
+def projected_barycenter(masses, costs, reg, weights, n_iter):
     """The balanced barycenter by Bregman projections of whole plans, in the log domain."""
     plans = [-np.asarray(cost, dtype=float) / reg for cost in costs]
     with np.errstate(divide="ignore"):
         log_masses = [np.log(np.asarray(mu, dtype=float)) for mu in masses]
     plans = [plan[np.isfinite(mu)] for plan, mu in zip(plans, log_masses, strict=True)]
     log_masses = [mu[np.isfinite(mu)] for mu in log_masses]
-    for _ in range(sweeps):
+    for _ in range(n_iter):
         plans = [
             plan + (mu - logsumexp(plan, axis=1))[:, None]
             for plan, mu in zip(plans, log_masses, strict=True)

@@ -62,8 +62,8 @@ def test_the_order_of_the_weights_matters(reg_m):
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("reg_m", [None, 0.7])
 @pytest.mark.parametrize("sizes", [(3, 4), (5, 5, 5), (2, 9, 2)])
-@pytest.mark.parametrize("sweeps", [1, 7])
-def test_rectangular_and_asymmetric_costs(library, reg_m, sizes, sweeps):
+@pytest.mark.parametrize("n_iter", [1, 7])
+def test_rectangular_and_asymmetric_costs(library, reg_m, sizes, n_iter):
     rng = np.random.default_rng(1)
     masses = [rng.dirichlet(np.ones(size), size=4) for size in sizes]
     costs = [rng.uniform(size=(size, 5)) for size in sizes]
@@ -74,13 +74,13 @@ def test_rectangular_and_asymmetric_costs(library, reg_m, sizes, sweeps):
         reg=0.2,
         reg_m=reg_m,
         weights=weights,
-        max_iter=sweeps,
+        max_iter=n_iter,
         tol=None,
     )
     kernels = [np.exp(-cost / 0.2) for cost in costs]
     f = reg_m and reg_m / (reg_m + 0.2)
     expected = [
-        plain_barycenter([m[row] for m in masses], kernels, weights[row], sweeps, f)
+        plain_barycenter([m[row] for m in masses], kernels, weights[row], n_iter, f)
         for row in range(4)
     ]
     assert_allclose(np.asarray(found), expected, rtol=1e-11)
@@ -106,7 +106,7 @@ def test_a_row_does_not_depend_on_the_others(reg_m, reg, tol):
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize(("dtype", "atol"), [(np.float32, 5e-5), (np.float64, 1e-9)])
 @pytest.mark.parametrize("reg", [2e-2, 5e-3, 1e-3, 1e-5])
-def test_small_reg_is_right(library, dtype, atol, reg):
+def test_small_reg_is_accurate(library, dtype, atol, reg):
     rng = np.random.default_rng(2)
     one_hot = np.eye(7)[rng.integers(7, size=(6, 3))]
     masses = np.concatenate([one_hot, *(histograms(6, 3, 7, peak) for peak in (1, 10, 40))])
@@ -120,7 +120,7 @@ def test_small_reg_is_right(library, dtype, atol, reg):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_unbalanced_underflow_is_redone(dtype):
+def test_unbalanced_rows_that_underflow_are_solved_again(dtype):
     """A constant added to the cost only scales the result, yet takes the kernel out of range."""
     masses, reg, reg_m, shift = histograms(5, 2, 4), 0.01, 10.0, 8.0
     settings = {"reg": reg, "reg_m": reg_m, "tol": 1e-12, "max_iter": 10**5}
@@ -130,7 +130,7 @@ def test_unbalanced_underflow_is_redone(dtype):
     )
 
 
-def test_a_standing_barycenter_is_not_taken_for_a_converged_one():
+def test_a_stalled_barycenter_does_not_count_as_converged():
     masses, cost = np.array([[[0.6, 0.0, 0.4], [0.4, 0.0, 0.6]]]), line_cost(3)
     early = [barycenter(masses, cost, reg=2e-3, max_iter=n, tol=None) for n in (10, 20)]
     assert_allclose(*early, atol=1e-9)
@@ -140,7 +140,7 @@ def test_a_standing_barycenter_is_not_taken_for_a_converged_one():
     )
 
 
-def test_rows_that_run_out_of_sweeps_warn():
+def test_rows_that_reach_max_iter_warn():
     masses = np.array([[[0.5, 0.5], [0.5, 0.5]], [[0.9, 0.1], [0.2, 0.8]]])
     with pytest.warns(ConvergenceWarning, match=r"1 of 2 rows \(the first is row 1\).*max_iter=3"):
         barycenter(masses, line_cost(2), reg=0.01, max_iter=3)
@@ -192,7 +192,7 @@ def test_an_unbalanced_row_without_mass_stays_empty():
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, DenseKernel, SparseKernel])
-def test_a_kernel_stands_for_its_cost(library, form):
+def test_a_kernel_gives_the_same_result_as_its_cost(library, form):
     rng = np.random.default_rng(4)
     cost = np.where(rng.uniform(size=(6, 6)) < 0.4, np.inf, line_cost(6))
     np.fill_diagonal(cost, 0)

@@ -54,14 +54,14 @@ def test_products_stay_on_the_device_without_reading_a_value(kernel):
         assert product(torch.empty(size, 5, device="meta")).is_meta
 
 
-def test_use_leaves_no_trace_in_a_pickle(kernel):
+def test_the_cache_is_not_pickled(kernel):
     before = pickle.dumps(kernel)
     kernel.apply(torch.ones(4, 1))
     assert pickle.dumps(kernel) == before
     assert_allclose(pickle.loads(before).apply(np.ones((4, 1))), MATRIX.sum(1, keepdims=True))
 
 
-def test_use_in_inference_mode_does_not_spoil_later_gradients(kernel):
+def test_gradients_work_after_use_in_inference_mode(kernel):
     with torch.inference_mode():
         kernel.apply(torch.ones(4, 1))
     x = torch.ones(4, 1, requires_grad=True)
@@ -69,7 +69,7 @@ def test_use_in_inference_mode_does_not_spoil_later_gradients(kernel):
     assert_allclose(x.grad.ravel().numpy(), MATRIX.sum(0), rtol=1e-6)
 
 
-def test_a_kernel_follows_a_cost_that_is_learning():
+def test_a_kernel_tracks_updates_of_a_trainable_cost():
     cost = torch.zeros(2, 2, dtype=torch.float64, requires_grad=True)
     kernel = DenseKernel.from_cost(cost, 1.0)
     for step in range(2):
