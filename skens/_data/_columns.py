@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from skens._utils._checks import ID_NAME, first_line, preview
+from skens._utils._checks import ID_NAME, first_line, is_pandas_frame, preview
 from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
 
@@ -19,7 +19,7 @@ _ENCODE = "wrap the module in a NetClassifier or NetRegressor with encode=True"
 
 def explain_invalid_input(error: Exception, X: pd.DataFrame | np.ndarray) -> Exception:
     """Return a more helpful error for an X that `check_array` rejected, or else `error`."""
-    if _is_pandas_like(X):
+    if is_pandas_frame(X):
         if names := [name for name, column in X.items() if not _is_numeric(column)]:
             return ValueError(
                 f"The columns {preview(names)} of X are not numbers ({first_line(error)}). Drop "
@@ -34,19 +34,14 @@ def explain_invalid_input(error: Exception, X: pd.DataFrame | np.ndarray) -> Exc
     if (row := next(rows, None)) is None:
         return error
     flat = np.ravel(values[row])
-    position = int(np.argmin(np.isfinite(flat)))
-    column = f", column {list(getattr(X, 'columns', range(position + 1)))[position]!r}" * (
-        values.ndim == 2
-    )
+    index = int(np.argmin(np.isfinite(flat)))
+    name = list(X.columns)[index] if hasattr(X, "columns") else index
+    column = f", column {name!r}" * (values.ndim == 2)
     return ValueError(
-        f"Input X contains {'NaN' if np.isnan(flat[position]) else 'infinity'}, first in row "
+        f"Input X contains {'NaN' if np.isnan(flat[index]) else 'infinity'}, first in row "
         f"{row}{column}, and a net needs finite numbers. Drop such rows, or fill them in, as with "
         "scikit-learn's SimpleImputer" + f"; or {_ENCODE}" * (values.ndim == 2) + "."
     )
-
-
-def _is_pandas_like(X: object) -> TypeGuard[pd.DataFrame]:
-    return hasattr(X, "columns") and hasattr(X, "iloc")
 
 
 def _is_numeric(column: pd.Series) -> bool:
@@ -74,7 +69,7 @@ def warn_of_similar_labels(labels: np.ndarray) -> None:
 
 def warn_of_id_or_target_columns(X: InputLike, y: Any) -> None:
     """Warn of DataFrame columns that look like a row id or equal the target."""
-    if not _is_pandas_like(X) or len(X) < _MIN_ROWS:
+    if not is_pandas_frame(X) or len(X) < _MIN_ROWS:
         return
     for name in X.columns:
         is_id = isinstance(name, str) and ID_NAME.fullmatch(name)

@@ -45,15 +45,14 @@ def _by_rows(data: Data, rows: np.ndarray, number: int, rng: np.random.Generator
     order = rng.permutation(len(rows))
     if data.task == "multiclass":  # the only row of a class must be trained on
         order = order[np.bincount(y)[y[order]] > 1]
-    remainder, order = np.split(order, [len(order) % N_FOLDS])
+    rest, order = np.split(order, [len(order) % N_FOLDS])
     strata = rng.permuted(order[np.argsort(y[order], kind="stable")].reshape(-1, N_FOLDS), axis=1)
     held_out = np.zeros(len(rows), bool)
     held_out[strata[:, number]] = True
-    # Folds without a row of the remainder borrow one from the previous fold.
-    if len(remainder) and len(strata):
-        held_out[
-            remainder[number] if number < len(remainder) else strata[len(strata) // 2, number - 1]
-        ] = True
+    # A fold that gets none of the remaining rows borrows one from the previous fold.
+    if len(rest) and len(strata):
+        borrowed = strata[len(strata) // 2, number - 1]
+        held_out[rest[number] if number < len(rest) else borrowed] = True
     return held_out
 
 

@@ -25,7 +25,7 @@ from skens._utils._features import check_features
 from skens._utils._memory import free_bytes
 from skens._utils._tensors import Cast, send
 from skens._utils._typing import InputLike, MatrixLike, TensorTree
-from skens.transport._arrays import to_numpy
+from skens.transport._arrays import to_numpy, to_tensor
 
 T = TypeVar("T")
 
@@ -290,11 +290,3 @@ def rows_of(part: Any, rows: np.ndarray) -> Any:
     if isinstance(part, list):
         return [part[row] for row in rows]
     return take_rows(part, rows) if is_frame(part) or hasattr(part, "iloc") else part[rows]
-
-
-def to_tensor(values: np.ndarray) -> torch.Tensor:
-    """Convert a numeric array to a tensor, without a copy where possible."""
-    if values.dtype.kind == "u" and values.itemsize > 1:  # torch barely supports these
-        values = values.astype(np.int64)
-    native = values.dtype.newbyteorder("=")
-    return torch.from_numpy(np.require(values, native, requirements=["C", "W"]))

@@ -44,11 +44,11 @@ def parse_dates(texts: np.ndarray, order: str | None) -> np.ndarray:
     times = np.full(len(texts), np.datetime64("NaT", "ms"))
     unparsed, failures = np.arange(len(texts)), 0
     while len(unparsed) and failures < _MAX_FAILURES:
-        if (date_format := _format_of(texts[unparsed[0]], order)) is not None:
+        if (fmt := _format_of(texts[unparsed[0]], order)) is not None:
             tried = unparsed
-            if date_format == "ISO8601":  # pandas would also accept a bare year
+            if fmt == "ISO8601":  # pandas would also accept a bare year
                 tried = unparsed[[bool(_ISO.fullmatch(text)) for text in texts[unparsed]]]
-            found = pd.to_datetime(texts[tried], format=date_format, errors="coerce", utc=True)
+            found = pd.to_datetime(texts[tried], format=fmt, errors="coerce", utc=True)
             times[tried] = found.tz_localize(None).to_numpy(TIME_TYPE)
         failures += np.isnat(times[unparsed[0]])
         unparsed = unparsed[1:][np.isnat(times[unparsed[1:]])]
@@ -58,14 +58,12 @@ def parse_dates(texts: np.ndarray, order: str | None) -> np.ndarray:
 def _format_of(text: str, order: str | None) -> str | None:
     if _ISO.fullmatch(text):
         return "ISO8601"
-    for date_format in (
-        _formats(order, has_time=":" in text) if _MAY_BE_DATE.fullmatch(text) else ()
-    ):
+    for fmt in _formats(order, has_time=":" in text) if _MAY_BE_DATE.fullmatch(text) else ():
         try:
-            datetime.strptime(text, date_format)
+            datetime.strptime(text, fmt)
         except ValueError:
             continue
-        return date_format
+        return fmt
     return None
 
 

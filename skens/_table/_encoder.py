@@ -87,9 +87,8 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             unnamed = [f"x{index}" for index in range(self.n_features_in_)]
             input_features = getattr(self, "feature_names_in_", unnamed)
         pairs = zip(input_features, self._specs, strict=True)
-        return np.array(
-            [f"{name}{suffix}" for name, spec in pairs for suffix in _suffixes(spec)], object
-        )
+        names = [f"{name}{suffix}" for name, spec in pairs for suffix in _suffixes(spec)]
+        return np.array(names, dtype=object)
 
     @property
     def categories_(self) -> dict[str, list[str]]:

@@ -110,9 +110,8 @@ def _as_dates(cells: Cells, name: Hashable) -> Spec | None:
             "have the day or the month first, and are read with the month first. Settle it with "
             "read_csv's parse_dates= and dayfirst=."
         )
-    return _date_spec(
-        times[order][cells.codes], order, _warn_of_invalid(cells, invalid, name, "dates")
-    )
+    texts = _warn_of_invalid(cells, invalid, name, "dates")
+    return _date_spec(times[order][cells.codes], order, texts)
 
 
 def _date_spec(times: np.ndarray, order: str | None, invalid: list[str]) -> Spec:

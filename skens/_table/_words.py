@@ -8,7 +8,7 @@ from sklearn.utils.extmath import randomized_svd
 
 _N_BUCKETS = 2**12
 _N_COMPONENTS = 16
-_MIN_DOCUMENT_COUNT = 5  # a word must occur in this many texts
+_MIN_TEXTS = 5  # a word must occur in this many texts
 _MAX_FITTED_TEXTS = 10_000
 _CHUNK_TEXTS = 10_000
 
@@ -25,9 +25,7 @@ def fit_words(texts: np.ndarray) -> np.ndarray | None:
     words = _hashed(texts[:: -(-len(texts) // _MAX_FITTED_TEXTS)])
     counts = words.getnnz(axis=0)
     by_chance = 3 * np.median(counts)  # words that occur once fill the buckets evenly
-    common = np.flatnonzero(
-        (counts >= _MIN_DOCUMENT_COUNT + by_chance) & (counts < words.shape[0] - 1)
-    )
+    common = np.flatnonzero((counts >= _MIN_TEXTS + by_chance) & (counts < words.shape[0] - 1))
     if len(common) < 2:
         return None
     idf = np.log(words.shape[0] / counts[common])
@@ -41,6 +39,4 @@ def fit_words(texts: np.ndarray) -> np.ndarray | None:
 def project_words(texts: np.ndarray, projection: np.ndarray) -> np.ndarray:
     """Project texts to an array of shape (n_texts, n_components)."""
     starts = range(0, len(texts), _CHUNK_TEXTS)
-    return np.vstack(
-        [_hashed(texts[start : start + _CHUNK_TEXTS]) @ projection for start in starts]
-    )
+    return np.vstack([_hashed(texts[i : i + _CHUNK_TEXTS]) @ projection for i in starts])

@@ -8,9 +8,10 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 
@@ -25,6 +26,11 @@ def is_number(value: object, *, integer: bool = False) -> bool:
     """Return whether `value` is a real number, or an integer if so asked. Booleans are not."""
     kind = numbers.Integral if integer else numbers.Real
     return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def is_pandas_frame(value: object) -> TypeGuard[pd.DataFrame]:
+    """Return whether `value` is a pandas DataFrame, or one of a library with the same interface."""
+    return hasattr(value, "columns") and hasattr(value, "iloc") and hasattr(value, "to_numpy")
 
 
 def _is_one_of(value: object, options: Sequence[object]) -> bool:

@@ -41,16 +41,12 @@ def check_features(
 
 def _name_differences(names: set[str], fitted: set[str]) -> str:
     lines = ["The feature names should match those that were passed during fit."]
-    for heading, listed in (
+    for heading, diff in (
         ("Feature names unseen at fit time:", sorted(names - fitted)),
         ("Feature names seen at fit time, yet now missing:", sorted(fitted - names)),
     ):
-        if listed:
-            lines += [
-                heading,
-                *(f"- {name}" for name in listed[:5]),
-                *["- ..."] * (len(listed) > 5),
-            ]
+        if diff:
+            lines += [heading, *(f"- {name}" for name in diff[:5]), *["- ..."] * (len(diff) > 5)]
     if names == fitted:
         lines.append("Feature names must be in the same order as they were in fit.")
     return "\n".join(lines) + "\n"

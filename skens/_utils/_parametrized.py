@@ -37,11 +37,8 @@ def revive(module: nn.Module, parametrized: list[str]) -> None:
 def reduce_parametrized(module: nn.Module) -> tuple[Any, ...]:
     """Return a `__reduce__` value for a parametrized module. Not for long-term storage."""
     plain = parametrize.type_before_parametrizations(module)
-    return (
-        _blank,
-        (plain, list(cast(nn.ModuleDict, module.parametrizations))),
-        parametrized_state(module),
-    )
+    names = list(cast(nn.ModuleDict, module.parametrizations))
+    return _blank, (plain, names), parametrized_state(module)
 
 
 def _blank(cls: type, parametrized: list[str]) -> nn.Module:

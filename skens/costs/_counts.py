@@ -48,11 +48,9 @@ def from_cooccurrence(Y: Any, labels: Labels | None = None) -> Cost:
     ship  0.5   0.0   1.0
     tree  1.0   1.0   0.0
     """
-    column_labels = Y.columns if is_frame(Y) else None
+    names = Y.columns if is_frame(Y) else None
     if not sparse.issparse(Y):
-        Y, _ = labelled_rows(
-            "Y", Y if column_labels is None else Y.reset_index(drop=True), None, "labels"
-        )
+        Y, _ = labelled_rows("Y", Y if names is None else Y.reset_index(drop=True), None, "labels")
     Y = as_csr("Y", Y)
     if len(invalid := Y.data[(Y.data != 0) & (Y.data != 1)]):
         raise ValueError(f"Y holds {invalid[0]:.4g}. Give 1 where a row has a label, and else 0.")
@@ -63,7 +61,7 @@ def from_cooccurrence(Y: Any, labels: Labels | None = None) -> Cost:
     both = sparse.coo_array(Y.T @ Y + unused)
     counts = both.diagonal()
     both.data = 1 - both.data / np.sqrt(counts[both.row] * counts[both.col])
-    return Cost(both, pick_labels(column_labels, labels, "labels", Y.shape[1]), fill=1.0)._compact()
+    return Cost(both, pick_labels(names, labels, "labels", Y.shape[1]), fill=1.0)._compact()
 
 
 def from_confusion(

@@ -38,8 +38,8 @@ from skens.transport._sparse import as_csr, as_floor, as_sparse_cost
 
 Self = TypeVar("Self", bound="Labelled")
 
-_MAX_DENSE_ENTRIES = 128 * 128  # up to this size, dense products are always faster
-_MAX_SPARSE_DENSITY = 0.25  # above this density, dense products are faster at any size
+_SMALL_SIZE = 128 * 128  # up to this size, dense products are always faster
+_MAX_DENSITY = 0.25  # above this density, dense products are faster at any size
 _BLOCK_ENTRIES = 2**20  # maximum size of a temporary array
 
 
@@ -117,10 +117,10 @@ class Labelled(ABC):
     def _take(self: Self, rows: np.ndarray, columns: np.ndarray) -> Self:
         taken = copy.copy(self)
         if not all(map(np.array_equal, (rows, columns), map(np.arange, self.shape))):
-            values = self._values
-            taken._values = (
-                values[rows][:, columns] if self.is_sparse else part(values, rows, columns)
-            )
+            if self.is_sparse:
+                taken._values = self._values[rows][:, columns]
+            else:
+                taken._values = part(self._values, rows, columns)
         if self.labels is not None:
             taken.labels, taken.targets = self.labels[rows], self.targets[columns]
         return taken
@@ -133,9 +133,7 @@ class Labelled(ABC):
     def _compact(self: Self) -> Self:
         """Switch to dense storage, in place, if that makes products faster."""
         size = math.prod(self.shape)
-        if self.is_sparse and (
-            size <= _MAX_DENSE_ENTRIES or self._values.nnz > _MAX_SPARSE_DENSITY * size
-        ):
+        if self.is_sparse and (size <= _SMALL_SIZE or self._values.nnz > _MAX_DENSITY * size):
             self._values = self.to_numpy()
         return self
 

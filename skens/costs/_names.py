@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from skens._utils._checks import ID_NAME, is_number, preview, suggestion
+from skens._utils._checks import is_pandas_frame as is_frame
 from skens._utils._typing import Labels
 from skens.transport._arrays import to_numpy
 from skens.transport._inputs import as_numbers, check_room
-
-
-def is_frame(value: object) -> TypeGuard[pd.DataFrame]:
-    """Return whether `value` has labelled rows and columns, like a pandas DataFrame."""
-    return all(hasattr(value, name) for name in ("index", "columns", "to_numpy"))
 
 
 def is_group(value: object) -> bool:
@@ -39,10 +35,8 @@ def as_label_list(name: str, value: Any) -> list[Any]:
 
 
 def _check_hashable(name: str, labels: list[Any]) -> list[Any]:
-    if invalid := [label for label in labels if not isinstance(label, Hashable)]:
-        raise TypeError(
-            f"{name} holds {invalid[0]!r:.60} in place of a label. Give text or numbers."
-        )
+    if bad := [label for label in labels if not isinstance(label, Hashable)]:
+        raise TypeError(f"{name} holds {bad[0]!r:.60} in place of a label. Give text or numbers.")
     return labels
 
 
@@ -131,36 +125,32 @@ def labelled_rows(
     name: str, table: Any, labels: Labels | None, labels_name: str
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a finite matrix and its row labels, from an array, DataFrame or dict of rows."""
-    table_labels = None
+    index = None
     if is_frame(table):
         check_frame(name, table)
-        table_labels = table.index
+        index = table.index
     elif hasattr(table, "items") and not sparse.issparse(table):
-        table_labels, table = list(dict(table)), [as_dense(name, row) for _, row in table.items()]
+        index, table = list(dict(table)), [as_dense(name, row) for _, row in table.items()]
     values = as_dense(name, table)
     if values.ndim != 2 or 0 in values.shape:
         raise ValueError(f"{name} has shape {values.shape}. Give a matrix with a row per label.")
     if not (finite := np.isfinite(values).all(axis=1)).all():
         raise ValueError(f"Row {np.argmin(finite)} of {name} holds NaN or infinity. Fill it in.")
-    return values, pick_labels(table_labels, labels, labels_name, len(values))
+    return values, pick_labels(index, labels, labels_name, len(values))
 
 
 def pick_labels(
-    table_labels: Labels | None, given: Labels | None, name: str, count: int
+    index: Labels | None, given: Labels | None, name: str, count: int
 ) -> np.ndarray | None:
     """Return an axis's labels, from the table or from `given`. None if it has only positions."""
-    if table_labels is not None and list(table_labels) == list(range(count)):
-        table_labels = None
-    if (
-        table_labels is not None
-        and given is not None
-        and list(table_labels) != list(as_labels(name, given))
-    ):
+    if index is not None and list(index) == list(range(count)):
+        index = None
+    if index is not None and given is not None and list(index) != list(as_labels(name, given)):
         raise ValueError(
-            f"{name}={preview(given)}, but the table has the labels {preview(table_labels)}. "
+            f"{name}={preview(given)}, but the table has the labels {preview(index)}. "
             f"Leave {name} out, and select or rename in the table."
         )
-    labels = given if table_labels is None else table_labels
+    labels = given if index is None else index
     return None if labels is None else as_labels(name, labels, count)
 
 

@@ -59,11 +59,7 @@ def from_mapping(mapping: Mapping[Any, Any], targets: Labels | None = None) -> C
             f"mapping={mapping!r:.60} is not valid. Give a dict from each of a member's labels to "
             "the targets that it covers, such as {'animal': ['cat', 'dog']}."
         )
-    pairs = [
-        (label, target)
-        for label, value in mapping.items()
-        for target in _mapped_targets("mapping", value)
-    ]
+    pairs = [(label, t) for label, value in mapping.items() for t in _targets(value)]
     if not pairs:
         raise ValueError("mapping covers no target. Give a label a target, or a list of them.")
     labels = as_labels("mapping", in_natural_order(label for label, _ in mapping.items())).tolist()
@@ -71,9 +67,8 @@ def from_mapping(mapping: Mapping[Any, Any], targets: Labels | None = None) -> C
     targets = as_labels("targets", in_natural_order(covered) if targets is None else targets)
     rows = locate((label for label, _ in pairs), labels, "mapping", "its keys")
     columns = locate(covered, targets.tolist(), "mapping", "targets")
-    return _cost_from_levels(
-        [_adjacency(rows, columns, (len(labels), len(targets)))], labels, targets, fill=1.0
-    )
+    covers = _adjacency(rows, columns, (len(labels), len(targets)))
+    return _level_cost([covers], labels, targets, fill=1.0)
 
 
 def from_hierarchy(
@@ -132,10 +127,9 @@ def from_hierarchy(
     levels = [(under + under.T)[:, chosen]]
     for level in range(1, int(top)):
         ancestors = under[:, np.flatnonzero(height == level)]
-        levels.append(
-            _checked_product(ancestors, ancestors[chosen].T, f"Set max_height={level} or less.")
-        )
-    return _cost_from_levels(levels, nodes, targets, fill=float(top))
+        advice = f"Set max_height={level} or less."
+        levels.append(_checked_product(ancestors, ancestors[chosen].T, advice))
+    return _level_cost(levels, nodes, targets, fill=float(top))
 
 
 def from_graph(graph: Any, labels: Labels | None = None, *, max_distance: int = 1) -> Cost:
@@ -186,18 +180,16 @@ def from_graph(graph: Any, labels: Labels | None = None, *, max_distance: int = 
         rows, columns = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
         belongs = _adjacency(rows, columns, (len(labels), len(groups)))
         steps = _checked_product(belongs, belongs.T, "Leave out the largest groups.")
-    return _cost_from_levels(
-        list(_reachable(steps + steps.T, max_distance)), labels, None, fill=math.inf
-    )
+    return _level_cost(list(_reachable(steps + steps.T, max_distance)), labels, None, fill=math.inf)
 
 
-def _mapped_targets(name: str, targets: object) -> list[Hashable]:
+def _targets(targets: object) -> list[Hashable]:
     if isinstance(targets, Mapping):
         raise TypeError(
-            f"{name} holds {targets!r:.60}, whose values would be ignored. Give a list of targets; "
-            "for shares use Similarity(frame), and for several levels from_hierarchy."
+            f"mapping holds {targets!r:.60}, whose values would be ignored. Give a list of "
+            "targets; for shares use Similarity(frame), and for several levels from_hierarchy."
         )
-    return as_label_list(name, targets)
+    return as_label_list("mapping", targets)
 
 
 def _groups(graph: Any) -> list[Sequence[Hashable]]:
@@ -293,7 +285,7 @@ def _checked_product(left: sparse.sparray, right: sparse.sparray, advice: str) -
     return left @ right
 
 
-def _cost_from_levels(
+def _level_cost(
     levels: list[sparse.sparray], labels: Labels | None, targets: Labels | None, *, fill: float
 ) -> Cost:
     """Build the cost that is i for the pairs that first appear in ``levels[i]``."""

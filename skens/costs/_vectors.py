@@ -18,8 +18,8 @@ from skens.transport._arrays import full_precision
 from skens.transport._inputs import check_room
 from skens.transport._sparse import ENTRY_BYTES
 
-_MAX_DENSE_ENTRIES = 2**22  # above this, n_neighbors="auto" makes the cost sparse
-_DEFAULT_NEIGHBORS = 64
+_MAX_DENSE_SIZE = 2**22  # above this, n_neighbors="auto" makes the cost sparse
+_N_NEIGHBORS = 64
 _BLOCK = 2**22  # distances computed at a time
 
 
@@ -73,9 +73,7 @@ def from_embeddings(
             f"{others.shape[1]}. Embed both with the same model."
         )
     if isinstance(n_neighbors, str):
-        n_neighbors = (
-            None if len(vectors) * len(others) <= _MAX_DENSE_ENTRIES else _DEFAULT_NEIGHBORS
-        )
+        n_neighbors = None if len(vectors) * len(others) <= _MAX_DENSE_SIZE else _N_NEIGHBORS
     use_float64 = metric != "cosine" or np.float64 in (vectors.dtype, others.dtype)
     dtype = np.dtype(np.float64 if use_float64 else np.float32)
     blocks = _distances(vectors, others, metric, dtype)

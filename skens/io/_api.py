@@ -152,9 +152,7 @@ def _major_minor(version: str) -> list[int]:
 def _version_changes(saved: dict[str, str]) -> str:
     """Return a sentence that lists the libraries whose version differs from the saved one."""
     now = _versions()
-    changed = [
-        f"{name} {saved[name]} (here {now[name]})" for name in now if saved[name] != now[name]
-    ]
+    changed = [f"{lib} {saved[lib]} (here {now[lib]})" for lib in now if saved[lib] != now[lib]]
     return f". It was saved with {', '.join(changed)}" if changed else ""
 
 

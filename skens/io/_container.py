@@ -28,7 +28,7 @@ _METADATA = re.compile(rb'([0-9a-f]{64})","skens_format":"([1-9]\d*)","skens_ver
 _DIGEST = slice(8 + len(_START), 8 + len(_START) + 64)
 _CHUNK = 2**22
 _MAX_HEADER_BYTES = 10**8 - 8  # the limit of safetensors
-_DTYPE_NAMES = {  # all others are written as bytes
+_DTYPES = {  # all others are written as bytes
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -83,7 +83,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def write(file: BinaryIO, document: dict[str, Any], arrays: dict[str, torch.Tensor]) -> None:
     """Write the document and the contiguous arrays, without copying them as a whole."""
     text = bytearray(zlib.compress(json.dumps(document, separators=(",", ":")).encode(), 3))
-    arrays = {name: a if a.dtype in _DTYPE_NAMES else as_bytes(a) for name, a in arrays.items()}
+    arrays = {name: a if a.dtype in _DTYPES else as_bytes(a) for name, a in arrays.items()}
     arrays[_DOCUMENT] = torch.frombuffer(text, dtype=torch.uint8)
     # Keeps every array aligned.
     widest_first = sorted(arrays.items(), key=lambda item: -item[1].element_size())
@@ -97,11 +97,7 @@ def write(file: BinaryIO, document: dict[str, Any], arrays: dict[str, torch.Tens
     end = 0
     for name, array in widest_first:
         span = [end, end := end + array.nbytes]
-        header[name] = {
-            "dtype": _DTYPE_NAMES[array.dtype],
-            "shape": array.shape,
-            "data_offsets": span,
-        }
+        header[name] = {"dtype": _DTYPES[array.dtype], "shape": array.shape, "data_offsets": span}
     head = json.dumps(header, separators=(",", ":")).encode()
     if len(head) > _MAX_HEADER_BYTES:
         raise ValueError(
@@ -147,10 +143,9 @@ def _verify(path: str, file: BinaryIO) -> tuple[str, int]:
     if metadata is None:
         if start[8:].startswith(_START) or (len(start) > 8 and _START.startswith(start[8:])):
             raise load_error(path, _describe_damage(file))
-        known = (
-            f". It is {kind}" for magic, kind in _OTHER_FILES.items() if re.match(magic, start)
-        )
-        raise load_error(path, f"it is not a skens file, or its start is damaged{next(known, '')}")
+        kinds = (what for magic, what in _OTHER_FILES.items() if re.match(magic, start))
+        hint = next((f". It is {what}" for what in kinds), "")
+        raise load_error(path, f"it is not a skens file, or its start is damaged{hint}")
     expected, version, writer = (part.decode(errors="replace") for part in metadata.groups())
     if int(version) > _format.FORMAT:
         raise load_error(

@@ -24,19 +24,11 @@ from skorch.callbacks import Callback
 
 from skens._utils._checks import device_if_present
 from skens._utils._parametrized import revive
-from skens.io._encode import (
-    MAPPINGS,
-    PLAIN,
-    RECIPES,
-    SEQUENCES,
-    Node,
-    can_be_bound,
-    is_special_method,
-)
+from skens.io._encode import MAPPINGS, PLAIN, RECIPES, SEQUENCES, Node, can_be_bound, is_dunder
 from skens.io._names import is_compiled, is_user_function
 
 _NO_STATE = object()
-_LIBRARY_SETSTATE, _PLAIN_STATE, _USER_SETSTATE = range(3)  # the phases, in order
+_LIBRARY, _PLAIN, _USER = range(3)  # the phases, in order
 
 
 class Decoder:
@@ -96,7 +88,7 @@ class Decoder:
     def _entries(self, keys: Any, values: Any) -> dict[Any, Any]:
         entries = dict(zip(keys, self._items(values), strict=True))
         for key, value in entries.items():
-            if type(value) not in PLAIN and is_special_method(key, value):
+            if type(value) not in PLAIN and is_dunder(key, value):
                 raise ValueError(f"it would replace the method {key}")
         return entries
 
@@ -124,7 +116,7 @@ class Decoder:
         if kind == "partial":
             state = (parts["func"], parts["args"], parts["keywords"], parts["attributes"])
             partial: Any = functools.partial(_unfinished_partial)
-            self._pending.append((_PLAIN_STATE, lambda: partial.__setstate__(state)))
+            self._pending.append((_PLAIN, lambda: partial.__setstate__(state)))
             return partial
         if kind == "method" and can_be_bound(parts["func"]):
             return types.MethodType(parts["func"], parts["of"])
@@ -184,11 +176,9 @@ class Decoder:
         entries = self._entries(self._keys(node.get("keys", [])), node.get("values", []))
         is_net = issubclass(type(obj), NeuralNet)  # whose `__setstate__` would unpickle
         setstate = None if is_net else getattr(type(obj), "__setstate__", None)
-        phase = (
-            _PLAIN_STATE if setstate in (None, BaseEstimator.__setstate__) else _LIBRARY_SETSTATE
-        )
+        phase = _PLAIN if setstate in (None, BaseEstimator.__setstate__) else _LIBRARY
         step = functools.partial(_set_state, obj, setstate, state, items, entries)
-        self._pending.append((_USER_SETSTATE if is_user_function(setstate) else phase, step))
+        self._pending.append((_USER if is_user_function(setstate) else phase, step))
         return obj
 
     def _update_state(self, cls: type, state: dict[str, Any]) -> None:

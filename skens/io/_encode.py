@@ -41,7 +41,7 @@ _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _UNSTORABLE_TYPES = (io.IOBase, types.ModuleType, torch.UntypedStorage, torch.TypedStorage)
 
 
-def is_special_method(key: object, value: object) -> bool:
+def is_dunder(key: object, value: object) -> bool:
     """Return whether an entry could override a special method, such as `__deepcopy__`."""
     special = isinstance(key, str) and key[:2] == key[-2:] == "__" and key != "__wrapped__"
     return special and callable(value)
@@ -49,9 +49,8 @@ def is_special_method(key: object, value: object) -> bool:
 
 def can_be_bound(function: object) -> bool:
     """Return whether a file may bind `function`: it is the user's, or defined in a class."""
-    return is_user_function(function) or (
-        inspect.isfunction(function) and "." in function.__qualname__
-    )
+    in_class = inspect.isfunction(function) and "." in function.__qualname__
+    return in_class or is_user_function(function)
 
 
 class _LocatedError(TypeError):
@@ -153,7 +152,7 @@ class _Encoder:
         }
 
     def _entry(self, key: object, value: object, path: str) -> object:
-        if is_special_method(key, value):
+        if is_dunder(key, value):
             raise Unstorable(f"given its own {key}, which a file may not set. Remove that")
         return self.value(value, path)
 
@@ -203,19 +202,15 @@ class _Encoder:
         reduced = _reduce(value)
         if isinstance(reduced, str):  # a global, such as a ufunc
             return {"kind": "name", "type": self._name(value)}
-        constructor, arguments, *rest = reduced
+        factory, arguments, *rest = reduced
         state, items, entries, setter = rest + [None] * (4 - len(rest))
-        if constructor is getattr or setter is not None:
+        if factory is getattr or setter is not None:
             raise Unstorable(f"{value!r:.80}, which has no name. Wrap it in a function, with def")
         node: dict[str, Any] = {"kind": "call"}
-        if constructor is copyreg.__newobj__:  # type: ignore[attr-defined]
-            node["kind"], constructor, arguments = "object", arguments[0], arguments[1:]
-        node["type"] = self._name(constructor)
-        if (
-            node["kind"] == "call"
-            and node["type"] in self._allowed
-            and not is_compiled(constructor)
-        ):
+        if factory is copyreg.__newobj__:  # type: ignore[attr-defined]
+            node["kind"], factory, arguments = "object", arguments[0], arguments[1:]
+        node["type"] = self._name(factory)
+        if node["kind"] == "call" and node["type"] in self._allowed and not is_compiled(factory):
             raise Unstorable(f"a {type(value).__name__}, which only pickle can restore")
         if arguments:
             node["arguments"] = self._items(arguments, path)

@@ -100,25 +100,25 @@ _PUBLIC: dict[str, Callable[[Any], bool]] = {  # which public names of each modu
 }
 # Including private classes.
 _WHOLE_PACKAGES = [f"sklearn.{package}" for package in _SKLEARN.split()]
-_NAMESPACES = sorted({*_LISTED, *_PUBLIC, *_WHOLE_PACKAGES})
-_LIBRARIES = {namespace.partition(".")[0] for namespace in _NAMESPACES}
+_MODULES = sorted({*_LISTED, *_PUBLIC, *_WHOLE_PACKAGES})
+_LIBRARIES = {module_name.partition(".")[0] for module_name in _MODULES}
 
 
 @functools.cache
-def _allowed_in(namespace: str) -> dict[str, Any]:
-    importlib.import_module(_FIRST_IMPORT.get(namespace, namespace.partition("._")[0]))
-    module = sys.modules.get(namespace)
+def _allowed_in(module_name: str) -> dict[str, Any]:
+    importlib.import_module(_FIRST_IMPORT.get(module_name, module_name.partition("._")[0]))
+    module = sys.modules.get(module_name)
     found: dict[str, Any] = {}
-    if namespace in _WHOLE_PACKAGES:
+    if module_name in _WHOLE_PACKAGES:
         for name, part in sorted(sys.modules.copy().items()):
-            if f"{name}.".startswith(f"{namespace}.") and ".tests" not in name:
+            if f"{name}.".startswith(f"{module_name}.") and ".tests" not in name:
                 classes = [x for x in vars(part).values() if isinstance(x, type)]
                 found |= {x.__name__: x for x in classes if _module_of(x) == name}
-    if namespace in _PUBLIC:
-        found |= {n: x for n, x in vars(module).items() if n[0] != "_" and _PUBLIC[namespace](x)}
-    for name in _LISTED.get(namespace, "").split():
+    if module_name in _PUBLIC:
+        found |= {n: x for n, x in vars(module).items() if n[0] != "_" and _PUBLIC[module_name](x)}
+    for name in _LISTED.get(module_name, "").split():
         found[name] = functools.reduce(lambda x, n: getattr(x, n, None), name.split("."), module)
-    return {f"{namespace}.{name}": obj for name, obj in found.items() if obj is not None}
+    return {f"{module_name}.{name}": obj for name, obj in found.items() if obj is not None}
 
 
 def _module_of(obj: object) -> str:
@@ -128,27 +128,20 @@ def _module_of(obj: object) -> str:
 
 def find_allowed(name: str) -> Any:
     """Return the allowlisted class or function with this name, or None."""
-    namespaces = (namespace for namespace in _NAMESPACES if name.startswith(f"{namespace}."))
-    return next(
-        (
-            _allowed_in(namespace)[name]
-            for namespace in namespaces
-            if name in _allowed_in(namespace)
-        ),
-        None,
-    )
+    for module_name in _MODULES:
+        if name.startswith(f"{module_name}.") and name in _allowed_in(module_name):
+            return _allowed_in(module_name)[name]
+    return None
 
 
 def allowed_name(obj: Any) -> str | None:
     """Return the name of a class or function on the allowlist, or None for any other."""
     module = _module_of(obj)
     library = ".".join(module.split(".")[: 2 if module.startswith("sklearn.") else 1])
-    namespaces = [
-        namespace for namespace in _NAMESPACES if f"{namespace}.".startswith(f"{library}.")
-    ]
-    for namespace in ["numpy", "scipy.special"] if isinstance(obj, np.ufunc) else namespaces:
-        if names := [name for name, each in _allowed_in(namespace).items() if each is obj]:
-            return min(names, key=lambda name: (name != f"{namespace}.{obj.__name__}", name))
+    candidates = [name for name in _MODULES if f"{name}.".startswith(f"{library}.")]
+    for module_name in ["numpy", "scipy.special"] if isinstance(obj, np.ufunc) else candidates:
+        if names := [name for name, each in _allowed_in(module_name).items() if each is obj]:
+            return min(names, key=lambda name: (name != f"{module_name}.{obj.__name__}", name))
     return None
 
 

@@ -11,7 +11,7 @@ from skens._utils._checks import device_if_present
 from skens.io._recipes import Memory, Parts, Recipe, Unstorable, member_of
 
 _LAZY = {"parameter": nn.UninitializedParameter, "buffer": nn.UninitializedBuffer}
-_DEFAULT_STATE = vars(nn.Module())
+_EMPTY = vars(nn.Module())
 
 
 def _split_tensor(tensor: torch.Tensor) -> Parts:
@@ -98,8 +98,4 @@ def uncompiled(value: Any) -> Any:
 
 def without_default_state(state: dict[str, Any]) -> dict[str, Any]:
     """Drop a module's empty hook and parameter dicts. They vary by version; `revive` adds them."""
-    return {
-        k: v
-        for k, v in state.items()
-        if k == "training" or k not in _DEFAULT_STATE or v != _DEFAULT_STATE[k]
-    }
+    return {k: v for k, v in state.items() if k == "training" or k not in _EMPTY or v != _EMPTY[k]}

@@ -114,43 +114,29 @@ class BarycenterDisplay:
                 "VotingClassifier."
             )
         predictions = from_estimator(source, _one_row(X, row))
-        combiner, values = source.combiner, predictions.values
-        weights = None if combiner is None else combiner.weights
+        combiner, table, values = source.combiner, predictions.table, predictions.values
+        given = None if combiner is None else combiner.weights
         barycenter = combiner
         if not isinstance(combiner, WassersteinCombiner):
-            barycenter = WassersteinCombiner(weights=weights, **predictions.settings).fit(
-                predictions.table
-            )
-        mean = ArithmeticCombiner(weights=weights, **predictions.mean_settings)
+            barycenter = WassersteinCombiner(weights=given, **predictions.settings).fit(table)
+        mean = ArithmeticCombiner(weights=given, **predictions.mean_settings)
         combiners = {
             "barycenter": barycenter,
-            "arithmetic": clone(mean).fit(predictions.table),
-            "geometric": GeometricCombiner(**mean.get_params()).fit(predictions.table),
+            "arithmetic": clone(mean).fit(table),
+            "geometric": GeometricCombiner(**mean.get_params()).fit(table),
         }
         results = pd.DataFrame(
-            {
-                name: pd.Series(each._probabilities(values)[0], each.classes_)
-                for name, each in combiners.items()
-            }
+            {k: pd.Series(c._probabilities(values)[0], c.classes_) for k, c in combiners.items()}
         )
-        active_weights = pd.Series(barycenter.weights_, predictions.names) * ~np.isnan(
-            predictions.members[0, :, 0]
-        )
-        active_weights = active_weights[active_weights > 0] / active_weights.sum()
-        plans = dict(zip(active_weights.index, _transport_plans(barycenter, values), strict=True))
-        chosen = _choose_members(members, predictions, list(active_weights.index))
-        found = {
-            name: _member_probabilities(predictions, predictions.names.index(name), barycenter)
-            for name in chosen
-        }
-        for name, (probabilities, labels) in found.items():
-            plans[name] = plans[name].rename(dict(zip(labels, probabilities.index, strict=True)))
-        return cls(
-            members={name: probabilities for name, (probabilities, _) in found.items()},
-            results=results,
-            plans={name: plans[name] for name in chosen},
-            weights=active_weights,
-        ).plot(ax, top=top)
+        present = ~np.isnan(predictions.members[0, :, 0])
+        weights = pd.Series(barycenter.weights_ * present, predictions.names)
+        weights = weights[weights > 0] / weights.sum()
+        all_plans = dict(zip(weights.index, _transport_plans(barycenter, values), strict=True))
+        shown, plans = {}, {}
+        for name in _choose_members(members, predictions, list(weights.index)):
+            shown[name], labels = _member_probabilities(predictions, name, barycenter)
+            plans[name] = all_plans[name].rename(dict(zip(labels, shown[name].index, strict=True)))
+        return cls(members=shown, results=results, plans=plans, weights=weights).plot(ax, top=top)
 
     def plot(self, ax: Axes | None = None, *, top: int = 6) -> BarycenterDisplay:
         """Draw the `top` labels of each member and result, on `ax` or in a new figure."""
@@ -178,21 +164,19 @@ def _transport_plans(barycenter: WassersteinCombiner, values: np.ndarray) -> lis
     is_small = max(*barycenter.member_sizes_, len(barycenter.classes_)) <= _MAX_PLAN_LABELS
     if (names := getattr(barycenter, "feature_names_in_", None)) is not None:
         values = pd.DataFrame(values, columns=names)
-    return list(
-        barycenter.transport_plans(values, top=None if is_small else _MAX_PLAN_LABELS).values()
-    )
+    plans = barycenter.transport_plans(values, top=None if is_small else _MAX_PLAN_LABELS)
+    return list(plans.values())
 
 
 def _member_probabilities(
-    predictions: MemberPredictions, index: int, barycenter: WassersteinCombiner
+    predictions: MemberPredictions, name: str, barycenter: WassersteinCombiner
 ) -> tuple[pd.Series, np.ndarray]:
     """Return a member's probabilities by label, and those labels as the plan names them."""
+    index, mean = predictions.names.index(name), predictions.mean
     if index in barycenter._arrived:  # already mapped to the targets
         return pd.Series(predictions.members[0, index], predictions.classes), barycenter.classes_
-    probabilities = predictions.values[0, predictions.mean._columns[index]]
-    return pd.Series(
-        probabilities, predictions.mean.member_labels_[index]
-    ), barycenter.member_labels_[index]
+    values = predictions.values[0, mean._columns[index]]
+    return pd.Series(values, mean.member_labels_[index]), barycenter.member_labels_[index]
 
 
 def _choose_members(

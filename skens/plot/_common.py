@@ -9,7 +9,6 @@ from skens._utils._extras import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
 
 # Okabe and Ito's colour-blind safe palette, without its yellow, which is faint on white.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
@@ -53,14 +52,9 @@ def format_label(label: object) -> str:
 
 
 def style_axes(ax: Axes) -> None:
-    """Remove the top and right spines, and add a faint grid."""
+    """Style a line plot: integer ticks on the x axis, a faint grid, and only two spines."""
+    locator = matplotlib("ticker").MaxNLocator
+    ax.xaxis.set_major_locator(locator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", color="#E6E6E6", linewidth=0.8)
     ax.set_axisbelow(True)
-
-
-def use_integer_ticks(axis: Axis) -> None:
-    """Put ticks only at integers."""
-    locator = matplotlib("ticker").MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True)
-    locator.set_params(min_n_ticks=1)
-    axis.set_major_locator(locator)

@@ -65,19 +65,15 @@ def draw(
 ) -> Axes:
     """Draw the diagram on `ax`, or in a new figure, and return the axes."""
     targets = _order_targets(results, top)
-    shown = {
-        name: _order_sources(probabilities, plans[name], targets, top)
-        for name, probabilities in members.items()
-    }
+    shown = {name: _order_sources(members[name], plans[name], targets, top) for name in members}
     rests = {name: _more_text(len(members[name]) - len(flows)) for name, flows in shown.items()}
     rest = _more_text(len(results) - len(targets))
     labels = [format_label(label) for flows in shown.values() for label in flows.index]
     x_bars = 2 * _GAP + _text_width([*labels, *rests.values()])
     x_bars = max(x_bars, _text_width(list(map(format_label, shown)), "bold") - _COLUMN + _GAP)
     x_flow = x_bars + _COLUMN
-    x_results = (
-        x_flow + _RIBBONS + 2 * _GAP + _text_width([*map(format_label, targets), rest], "bold")
-    )
+    label_width = _text_width([*map(format_label, targets), rest], "bold")
+    x_results = x_flow + _RIBBONS + 2 * _GAP + label_width
     lines = sum(len(shown[name]) + bool(rests[name]) + 1.35 for name in shown) - 0.35
     target_lines = len(targets) + bool(rest)
     body = _LINE * max(lines, target_lines)

@@ -23,15 +23,7 @@ from skens._utils._typing import ArrayLike, InputLike, RandomStateLike
 from skens.combine import ArithmeticCombiner
 from skens.ensemble._fusion import FusionClassifier
 from skens.ensemble._one_net import OneNet
-from skens.plot._common import (
-    COLORS,
-    GREY,
-    PARTS,
-    get_axes,
-    matplotlib,
-    style_axes,
-    use_integer_ticks,
-)
+from skens.plot._common import COLORS, GREY, PARTS, get_axes, matplotlib, style_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -150,19 +142,16 @@ class EnsembleSizeDisplay:
             if data.task == "regression":
                 values = values.reshape(labels.shape)
             if not callable(metric):
-                return get_scorer(metric)(
-                    _Precomputed(predictions, subset.decided), values, labels, **weights
-                )
+                model = _Precomputed(predictions, subset.decided)
+                return get_scorer(metric)(model, values, labels, **weights)
             binary = data.task == "multiclass" and values.shape[1] == 2
             return metric(labels, values[:, 1] if binary else values, **weights)
 
         count = len(predictions.names)
         in_sequence = source.staged or isinstance(source.ensemble, OneNet)
-        others = [] if in_sequence else [rng.permutation(count) for _ in range(n_orders - 1)]
-        scores = [
-            list(map(score, _cumulative_predictions(source, predictions, o)))
-            for o in [range(count), *others]
-        ]
+        orders = [np.arange(count)]
+        orders += [] if in_sequence else [rng.permutation(count) for _ in range(n_orders - 1)]
+        scores = [list(map(score, _cumulative(source, predictions, order))) for order in orders]
         final = None if predictions.ensemble is None else predictions.aligned(predictions.ensemble)
         if final is not None and not is_builtin and np.isnan(final.values).all():
             final = None  # a last step without probabilities
@@ -193,7 +182,6 @@ class EnsembleSizeDisplay:
             ax.plot(sizes[-1], own_score, "*", color=color, label=name, ms=13, mec=GREY)
         title = "R²" if self.metric == "r2" else self.metric.replace("_", " ").capitalize()
         ax.set(xlabel="Number of members", ylabel=title)
-        use_integer_ticks(ax.xaxis)
         style_axes(ax)
         if ax.get_legend_handles_labels()[0]:
             ax.legend(frameon=False, fontsize="small")
@@ -220,8 +208,7 @@ class _Precomputed(BaseEstimator):
     def __init__(self, predictions: MemberPredictions, decided: np.ndarray | None) -> None:
         self.predictions, self.decided = predictions, decided
         self.classes_ = predictions.classes
-        # Or a scorer would treat two labels as a binary problem.
-        if predictions.task == "multilabel":
+        if predictions.task == "multilabel":  # or a scorer would take two labels for two classes
             self.classes_ = np.eye(2, dtype=int)
 
     def predict_proba(self, X: np.ndarray) -> np.ndarray:
@@ -240,7 +227,7 @@ class _Precomputed(BaseEstimator):
         return tags
 
 
-def _cumulative_predictions(
+def _cumulative(
     source: Source, predictions: MemberPredictions, order: Iterable[int]
 ) -> Iterator[Prediction]:
     """Yield the prediction of the first member in `order`, of the first two, and so on."""
@@ -254,18 +241,13 @@ def _cumulative_predictions(
         yield from _cumulative_combined(combiner, predictions, order)
     else:
         total, count = np.zeros(members[:, 0].shape), np.zeros(members[:, 0].shape)
-        fused, exclusive = (
-            isinstance(source.ensemble, FusionClassifier),
-            predictions.task == "multiclass",
-        )
+        fused = isinstance(source.ensemble, FusionClassifier)
+        exclusive = predictions.task == "multiclass"
         for index in order:
             values = members[:, index]
             if fused:
-                values = (
-                    np.log(values.clip(_TINY))
-                    if exclusive
-                    else logit(values.clip(_TINY, 1 - 1e-16))
-                )
+                values = values.clip(_TINY)
+                values = np.log(values) if exclusive else logit(values.clip(max=1 - 1e-16))
             total, count = total + np.nan_to_num(values), count + ~np.isnan(values)
             mean = total / np.where(count > 0, count, np.nan)
             yield Prediction((softmax(mean, 1) if exclusive else expit(mean)) if fused else mean)
@@ -274,10 +256,8 @@ def _cumulative_predictions(
 def _cumulative_combined(
     combiner: Any, predictions: MemberPredictions, order: Iterable[int]
 ) -> Iterator[Prediction]:
-    table, has_member = (
-        np.full_like(predictions.values, np.nan),
-        np.zeros(len(predictions.values), dtype=bool),
-    )
+    table = np.full_like(predictions.values, np.nan)
+    has_member = np.zeros(len(table), dtype=bool)
     for index in order:
         columns = combiner._columns[index]
         table[:, columns] = predictions.values[:, columns]
@@ -285,6 +265,5 @@ def _cumulative_combined(
         values = np.full((len(table), len(combiner.classes_)), np.nan)
         if has_member.any():
             values[has_member] = combiner._probabilities(table[has_member])
-        yield Prediction(
-            values, combiner._decide(values) if predictions.task == "multilabel" else None
-        )
+        decided = combiner._decide(values) if predictions.task == "multilabel" else None
+        yield Prediction(values, decided)

@@ -16,16 +16,7 @@ from skens._training._foreign import unfrozen
 from skens._utils._checks import is_number, preview, suggestion
 from skens._utils._docs import documented
 from skens.ensemble._one_net import OneNet
-from skens.plot._common import (
-    COLORS,
-    GREY,
-    PARTS,
-    format_label,
-    get_axes,
-    matplotlib,
-    style_axes,
-    use_integer_ticks,
-)
+from skens.plot._common import COLORS, GREY, PARTS, format_label, get_axes, matplotlib, style_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -172,7 +163,6 @@ class TrainingCurveDisplay:
         if losses and 0 < 30 * values.min().min() < values.max().max():
             ax.set_yscale("log")
         (ax if self.rate_ax_ is None else self.rate_ax_).set_xlabel("Epoch")
-        use_integer_ticks(ax.xaxis)
         style_axes(ax)
         mark = _MARK if self.kept_at else {}
         handles = [
@@ -230,16 +220,12 @@ def _kept_at(
     kept: dict[Hashable, float] = {}
     for fold in {name[1:] if isinstance(name, tuple) else () for name in curves}:
         names = [name for name in curves if not fold or name[1:] == fold]
-        full_curve, ends = curves[names[-1]], np.array([len(curves[name]) for name in names], float)
-        if not all(
-            n in rates and curves[n].equals(full_curve.iloc[: len(curves[n])]) for n in names
-        ):
+        last, ends = curves[names[-1]], np.array([len(curves[name]) for name in names], float)
+        if not all(n in rates and curves[n].equals(last.iloc[: len(curves[n])]) for n in names):
             return None
         steps = rates[names[-1]]
         slopes = np.diff([-np.inf, *steps, np.inf])
-        troughs = np.array([*steps.index[1:], len(full_curve)])[
-            (slopes[:-1] < 0) & (slopes[1:] > 0)
-        ]
+        troughs = np.array([*steps.index[1:], len(last)])[(slopes[:-1] < 0) & (slopes[1:] > 0)]
         troughs = troughs[-len(names) :]
         exact = np.array_equal(np.ceil(troughs), ends)
         kept.update(zip(names, (troughs if exact else ends).tolist(), strict=True))

@@ -75,7 +75,11 @@ def to_tensor(values: ArrayLike | torch.Tensor) -> torch.Tensor:
     """Convert to a tensor, copying only if torch can't share the memory."""
     if isinstance(values, torch.Tensor):
         return values
-    return torch.from_numpy(np.require(np.asarray(values), requirements=["C", "W"]))
+    values = np.asarray(values)
+    if values.dtype.kind == "u" and values.itemsize > 1:  # torch barely supports these
+        values = values.astype(np.int64)
+    native = None if values.dtype.isnative else values.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(values, native, requirements=["C", "W"]))
 
 
 def to_one_type(arrays: list[Array], others: Sequence[object] = ()) -> list[Array]:

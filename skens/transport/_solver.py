@@ -69,10 +69,8 @@ class Solver:
                 return small, np.ones(len(small), dtype=bool)
         like = histograms[0]
         nx = backend_of(like)
-        kernel_tensors = [tensor for kernel in self.kernels for tensor in kernel._tensors()]
-        differentiable = any(
-            map(needs_grad, [*histograms, weights, self.exponent, *kernel_tensors])
-        )
+        params = [tensor for kernel in self.kernels for tensor in kernel._tensors()]
+        differentiable = any(map(needs_grad, [*histograms, weights, self.exponent, *params]))
         members_by_kernel: dict[int, list[int]] = {}
         for member, kernel in enumerate(self.kernels):
             members_by_kernel.setdefault(id(kernel), []).append(member)
@@ -141,9 +139,8 @@ class Solver:
         finished: list[_Rows] = []
         pending = np.arange(blocks[0].mass.shape[-1])
         is_float32 = finfo(blocks[0].mass).bits < 64
-        for use_float64 in (
-            (False, True) if is_float32 and self._float32_will_do(differentiable) else (True,)
-        ):
+        try_float32 = is_float32 and self._float32_will_do(differentiable)
+        for use_float64 in (False, True) if try_float32 else (True,):
             if use_float64 and is_float32:  # the weights must sum to 1 in their new precision too
                 total = sum(widen(block.weights).sum(0) for block in blocks)
                 blocks = [Block(b.kernel, widen(b.mass), widen(b.weights) / total) for b in blocks]

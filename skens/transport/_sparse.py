@@ -154,15 +154,12 @@ class SparseKernel(CachingKernel):
     def _log_product(self, log_x: Array, *, transposed: bool) -> Array:
         x = to_tensor(log_x)
         entries = self._entries(x, transposed=transposed, log=True)
+        floor = entries.floor
         row = torch.repeat_interleave(entries.starts.diff().long(), output_size=len(entries.values))
         pieces = []
         for part in x.split(max(1, LOG_BLOCK // max(1, len(row))), dim=1):
             terms = entries.values[:, None] + part[entries.columns]
-            base = (
-                (entries.floor + part).logsumexp(0)
-                if transposed
-                else entries.floor + part.logsumexp(0)
-            )
+            base = (floor + part).logsumexp(0) if transposed else floor + part.logsumexp(0)
             base = base.expand(len(entries.starts) - 1, -1)
             top = base.scatter_reduce(0, row[:, None].expand_as(terms), terms, "amax").detach()
             total = (base - top).exp().index_add(0, row, (terms - top[row]).exp())

@@ -37,9 +37,7 @@ from skens.transport._arrays import (
 )
 from skens.transport._kernels import Kernel
 
-Exponent: TypeAlias = (
-    Array | None
-)  # f as a float or a scalar tensor; None if the problem is balanced
+Exponent: TypeAlias = Array | None  # f, as a float or a scalar tensor; None if balanced
 
 
 @dataclass
