@@ -181,7 +181,7 @@ class Trial:
             return model.set_params(**dict.fromkeys(seeds, self.seed))
         moves_mass = isinstance(model, WassersteinCombiner)
         settings = self.panel.settings if moves_mass else self.panel.mean_settings
-        unset = {name for name in settings if own[name] is None or own[name] is False}
+        unset = {name for name in settings if own.get(name, ...) is None or own.get(name) is False}
         if not {"cost", "kernel"} <= unset:
             unset -= {"cost", "kernel"}
         return model.set_params(**{name: settings[name] for name in unset})

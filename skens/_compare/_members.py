@@ -19,6 +19,7 @@ from skens._utils._checks import preview
 from skens._utils._warnings import warn
 from skens.combine import ArithmeticCombiner, _labels
 from skens.combine._links import MissingCostError
+from skens.combine._pooling import normalize_rows
 from skens.combine._table import as_table
 from skens.transport._arrays import as_float, to_numpy
 
@@ -53,16 +54,14 @@ class MemberPredictions:
             return self.given
         mean, values = self.mean, self.values.astype(np.float64, copy=False)
         members = np.empty((len(values), len(self.names), len(self.classes)))
-        pairs = enumerate(mean.kernels_)
-        kernels = [None if k is None or _on_targets(mean, at) else k for at, k in pairs]
-        for chunk in mean._reader().chunks(values, members[0].size):
-            for at, own in enumerate(mean._prepared(chunk)):
-                if (kernel := kernels[at]) is not None:
-                    own = to_numpy(kernel.apply_transposed(own.T).T)
-                if mean._exclusive:
-                    own = own + (own.sum(axis=1, keepdims=True) == 0)
-                    own = own / own.sum(axis=1, keepdims=True)
-                members[chunk.rows, at] = np.where(chunk.weights[:, at, None] > 0, own, np.nan)
+        kernels = [
+            k and (None if _on_targets(mean, at) else k) for at, k in enumerate(mean.kernels_)
+        ]
+        pooling = mean._pooling()._replace(kernels=kernels)
+        for rows, blocks, weights in mean._reader().chunks(values, members[0].size):
+            carried = pooling.carry(pooling.prepare(blocks, weights))
+            carried = normalize_rows(carried) if pooling.exclusive else carried
+            members[rows] = np.where(weights[:, :, None] > 0, carried, np.nan)
         return (members if mean._order is None else members[..., mean._order]).clip(max=1.0)
 
     @property

@@ -33,7 +33,7 @@ def read_rows(
     data = read_data(rows, y if regress else rows, sample_weight, groups, classify=False, whom=whom)
     if not regress and (found := read_targets(y, None, Table(rows, None, None), whom)):
         task = "multilabel" if found.is_indicator else "multiclass"
-        data = replace(data, task=task, labels=found.y, y=found.y)  # type: ignore[arg-type]
+        data = replace(data, task=task, labels=found.values, y=found.values)  # type: ignore[arg-type]
     if data.task != panel.task or data.y.shape[1:] not in ((), (n_outputs,)):
         raise ValueError(
             f"y has shape {data.labels.shape}, but the members predict a {panel.task} target with "

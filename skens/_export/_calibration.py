@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.calibration import CalibratedClassifierCV
 
 from skens._export._parts import Formula, refusal
+from skens._utils._typing import Array
 
 _FLOOR = 1e-12  # that scikit-learn adds before it takes a probability's logarithm
 _FIX = "Export the classifier alone; or calibrate with combiner=GeometricCombiner(tune=True)"
@@ -25,34 +27,36 @@ class _Passthrough(ClassifierMixin, BaseEstimator):
         return X
 
 
-def calibrator_module(whole: Any, fold: Any) -> Formula:
+def calibrator_module(calibrated: CalibratedClassifierCV, fold: Any) -> Formula:
     """One of the `calibrated_classifiers_`, without its classifier."""
-    count, parts = len(whole.classes_), fold.calibrators
+    count, parts = len(calibrated.classes_), fold.calibrators
     if hasattr(fold.estimator, "decision_function"):
-        raise refusal(whole, "it calibrates a decision_function", _FIX)
+        raise refusal(calibrated, "it calibrates a decision_function", _FIX)
     if len(fold.estimator.classes_) != count:
-        raise refusal(whole, "the rows of one of its folds lack a class", _FIX)
-    if whole.method == "temperature":
+        raise refusal(calibrated, "the rows of one of its folds lack a class", _FIX)
+    if calibrated.method == "temperature":
         module = Formula(_tempered, beta=[float(parts[0].beta_)], floor=[_FLOOR])
-    elif whole.method == "sigmoid":
-        module = Formula(_sigmoids, a=[own.a_ for own in parts], b=[own.b_ for own in parts])
+    elif calibrated.method == "sigmoid":
+        module = Formula(_sigmoids, a=[part.a_ for part in parts], b=[part.b_ for part in parts])
     else:
-        size = max(len(own.X_thresholds_) for own in parts) + 1
-        x, y = (
-            np.array([np.pad(each, (0, size - len(each)), "edge") for each in values], np.float64)
-            for values in zip(
-                *((own.X_thresholds_, own.y_thresholds_) for own in parts), strict=True
-            )
-        )
+        size = max(len(part.X_thresholds_) for part in parts) + 1
+        x = np.array([_pad(part.X_thresholds_, size) for part in parts])
+        y = np.array([_pad(part.y_thresholds_, size) for part in parts])
         widths = np.where(np.diff(x) > 0, np.diff(x), 1.0)
-        module = Formula(_ramps, least=y[:, 0], starts=x[:, :-1], widths=widths, rises=np.diff(y))
-    # The calibrators are scikit-learn's own affair, so the result is compared with theirs.
+        module = Formula(
+            _isotonic, least=y[:, 0], starts=x[:, :-1], widths=widths, rises=np.diff(y)
+        )
+    # The calibrators are private to scikit-learn, so check the module against their output.
     table = np.random.default_rng(0).dirichlet(np.full(count, 0.5), 20)
     probe = copy.copy(fold)
-    probe.estimator = _Passthrough(whole.classes_)
+    probe.estimator = _Passthrough(calibrated.classes_)
     if not np.allclose(module(torch.tensor(table)).numpy(), probe.predict_proba(table), atol=1e-4):
-        raise refusal(whole, "this release of scikit-learn calibrates in an unknown way", _FIX)
+        raise refusal(calibrated, "this release of scikit-learn calibrates in an unknown way", _FIX)
     return module
+
+
+def _pad(values: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(values.astype(np.float64), (0, size - len(values)), "edge")
 
 
 def _tempered(proba: torch.Tensor, beta: torch.Tensor, floor: torch.Tensor) -> torch.Tensor:
@@ -60,15 +64,17 @@ def _tempered(proba: torch.Tensor, beta: torch.Tensor, floor: torch.Tensor) -> t
 
 
 def _sigmoids(proba: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return _shares((-a * proba[:, -a.shape[0] :] - b).sigmoid())
+    return _normalize((-a * proba[:, -a.shape[0] :] - b).sigmoid())
 
 
-def _ramps(proba: torch.Tensor, least: Any, starts: Any, widths: Any, rises: Any) -> torch.Tensor:
+def _isotonic(
+    proba: torch.Tensor, least: Array, starts: Array, widths: Array, rises: Array
+) -> torch.Tensor:
     along = (proba[:, -least.shape[0] :, None] - starts) / widths
-    return _shares(least + (along.clamp(0.0, 1.0) * rises).sum(2))
+    return _normalize(least + (along.clamp(0.0, 1.0) * rises).sum(2))
 
 
-def _shares(scores: torch.Tensor) -> torch.Tensor:
+def _normalize(scores: torch.Tensor) -> torch.Tensor:
     """Probabilities from a score for each class, or for the second of two."""
     if scores.shape[1] == 1:
         return torch.cat([1 - scores, scores], dim=1)

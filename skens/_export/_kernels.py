@@ -1,29 +1,32 @@
-"""Kernels whose values are a module's buffers, and whose products make a graph."""
+"""Kernels as modules. Each holds its values as buffers, and returns a `Kernel` when called."""
 
 from __future__ import annotations
 
 import copy
 import math
-from abc import abstractmethod
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
 from skens._export._parts import Part, is_recorded, refusal
+from skens._utils._typing import Device
 from skens.transport import DenseKernel, Kernel, SparseKernel
 from skens.transport._arrays import LOG_ZERO_MASS, amax, logsumexp
 
 _MILD = 50.0  # with logarithms within this of 0, a kernel's plain products suit even float32
-_LEAST_LOG = -700.0  # of a normal number in float64
-_LEAST_TRUSTED = -600.0  # a product above this, with factors of up to exp(_MILD), has lost nothing
+_MIN_LOG = -700.0  # of a normal number in float64
+_MIN_TRUSTED = -600.0  # a product above this, with factors of up to exp(_MILD), has lost nothing
 _FEW_ENTRIES = 2**12  # so many are held densely, and may be summed as logarithms
-_MOST_PROBED = 2**24
-_MOST_REDONE = 2**22  # terms at a time
+_MAX_PROBED = 2**24
+_MAX_REDONE = 2**22  # terms at a time
+
+_Product = Callable[[torch.Tensor, bool], torch.Tensor]
 
 
-def hold(kernel: Kernel, *, logs: bool) -> Part:
+def kernel_module(kernel: Kernel, *, logs: bool) -> Part:
     """The kernel as a module. Without `logs`, only its plain products will be used."""
     size = math.prod(kernel.shape)
     kernel = copy.copy(kernel)  # which keeps what is made here out of the original's cache
@@ -31,86 +34,82 @@ def hold(kernel: Kernel, *, logs: bool) -> Part:
         return _Dense(kernel._make_log(np.empty(0)), logs=logs)
     if type(kernel) is SparseKernel and size > _FEW_ENTRIES:
         return _Sparse(kernel)
-    if size > _MOST_PROBED:
+    if size > _MAX_PROBED:
         why = f"a kernel of your own is exported as a matrix, which has {size:,} entries"
         raise refusal(kernel, why, "Give a DenseKernel or a SparseKernel")
     return _Dense(Kernel._log_rows(kernel, np.arange(kernel.shape[0])), logs=logs)
 
 
-class _Products(Kernel):
-    """A kernel for one call. A subclass gives the plain and the exact product, in both ways."""
+class GraphKernel(Kernel):
+    """A kernel for one forward pass, made of two functions ``f(x, transposed)``.
 
-    mild: bool
+    `plain` is the matrix product, and `exact` the same in the log domain. A `mild` kernel can't
+    underflow, so its log-domain products go through `plain`, which is faster.
+    """
 
-    @abstractmethod
-    def _plain(self, x: torch.Tensor, transposed: bool) -> torch.Tensor: ...
+    def __init__(self, size: tuple[int, int], mild: bool, plain: _Product, exact: _Product) -> None:
+        self.size, self.mild, self.plain, self.exact = size, mild, plain, exact
 
-    @abstractmethod
-    def _exact(self, log_x: torch.Tensor, transposed: bool) -> torch.Tensor: ...
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
 
     def _log(self, log_x: torch.Tensor, transposed: bool) -> torch.Tensor:
         if not self.mild:
-            return self._exact(log_x, transposed)
+            return self.exact(log_x, transposed)
         top = amax(log_x, 0)
-        return self._plain((log_x - top).exp(), transposed).log() + top
+        return self.plain((log_x - top).exp(), transposed).log() + top
 
-    def apply(self, v: Any) -> Any:
-        return self._plain(v, False)
+    def apply(self, v: torch.Tensor) -> torch.Tensor:
+        return self.plain(v, False)
 
-    def apply_transposed(self, u: Any) -> Any:
-        return self._plain(u, True)
+    def apply_transposed(self, u: torch.Tensor) -> torch.Tensor:
+        return self.plain(u, True)
 
-    def log_apply(self, log_v: Any) -> Any:
+    def log_apply(self, log_v: torch.Tensor) -> torch.Tensor:
         return self._log(log_v, False)
 
-    def log_apply_transposed(self, log_u: Any) -> Any:
+    def log_apply_transposed(self, log_u: torch.Tensor) -> torch.Tensor:
         return self._log(log_u, True)
 
-    def to(self, device: Any) -> Kernel:
+    def to(self, device: Device) -> Kernel:
         return self  # it is where its module is
 
 
 class _Dense(Part):
-    """K; or log K, where K itself would underflow."""
+    """Holds the matrix K, or log K if K itself would underflow."""
 
     def __init__(self, values: np.ndarray, *, logs: bool) -> None:
         mild = bool(np.abs(values).max() <= _MILD)
         with np.errstate(under="ignore"):
             super().__init__(values=values if logs and not mild else np.exp(values))
         self.needs_float64 = self.holds_logs = logs and not mild
+        self.size = values.shape[0], values.shape[1]
         self.screened = values.size > _FEW_ENTRIES and bool(values.max() <= _MILD)
 
-    def forward(self) -> Kernel:
-        """The kernel for one call."""
-        values = self.widened(self.values)
-        if not self.holds_logs:
-            return _DenseProducts(values, None, False)
-        matrix = torch.where(values > _LEAST_LOG, values.exp(), 0.0)
-        return _DenseProducts(matrix, values, self.screened)
+    def forward(self) -> GraphKernel:
+        logs = matrix = self.widened(self.values)
+        if self.holds_logs:
+            matrix = torch.where(logs > _MIN_LOG, logs.exp(), 0.0)
+        plain = partial(self._plain, matrix)
+        return GraphKernel(self.size, not self.holds_logs, plain, partial(self._exact, plain, logs))
 
+    def _plain(self, matrix: torch.Tensor, x: torch.Tensor, transposed: bool) -> torch.Tensor:
+        return torch.mm(matrix.t() if transposed else matrix, x)
 
-class _DenseProducts(_Products):
-    def __init__(self, matrix: torch.Tensor, logs: Any, screened: bool) -> None:
-        self.matrix, self.logs, self.screened, self.mild = matrix, logs, screened, logs is None
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.matrix.shape[0], self.matrix.shape[1]
-
-    def _plain(self, x: torch.Tensor, transposed: bool) -> torch.Tensor:
-        return torch.mm(self.matrix.t() if transposed else self.matrix, x)
-
-    def _exact(self, log_x: torch.Tensor, transposed: bool) -> torch.Tensor:
-        logs = self.logs if transposed else self.logs.t()
+    def _exact(
+        self, plain: _Product, logs: torch.Tensor, log_x: torch.Tensor, transposed: bool
+    ) -> torch.Tensor:
+        logs = logs if transposed else logs.t()
         if not self.screened:
             return logsumexp(logs[:, :, None] + log_x[:, None])
         # A plain product finds most entries. Those that it may have lost are redone as logarithms.
         top = amax(log_x, 0)
-        product = self._plain((log_x - top).exp(), transposed)
-        lost = product.detach().log() < _LEAST_TRUSTED
+        product = plain((log_x - top).exp(), transposed)
+        lost = product.detach().log() < _MIN_TRUSTED
         result = torch.where(lost, 1.0, product).log() + top
         places = lost.nonzero()
-        step = max(1, _MOST_REDONE // logs.shape[0])
+        step = max(1, _MAX_REDONE // logs.shape[0])
         for some in [places] if is_recorded() else places.split(step):
             labels, columns = some[:, 0], some[:, 1]
             terms = logs.index_select(1, labels) + log_x.index_select(1, columns)
@@ -124,23 +123,33 @@ class _Sparse(Part):
     def __init__(self, kernel: SparseKernel) -> None:
         like = torch.empty(0, dtype=torch.float64)
         sides = [kernel._entries(like, transposed=way, log=True) for way in (False, True)]
-        _, _, values, floor = (held.detach() for held in sides[0])
+        _, _, values, floor = (tensor.detach() for tensor in sides[0])
         super().__init__(floor=floor.numpy())
         self.sides = nn.ModuleList(
-            _Rows(*(held.detach().numpy() for held in side[:3])) for side in sides
+            _Rows(*(tensor.detach().numpy() for tensor in side[:3])) for side in sides
         )
         self.mild = bool(floor.abs().max() <= _MILD and (values <= _MILD).all())
         self.shape, self.needs_float64 = kernel.shape, not self.mild
 
-    def forward(self) -> Kernel:
-        """The kernel for one call."""
-        return _SparseProducts(self)
+    def forward(self) -> GraphKernel:
+        return GraphKernel(self.shape, self.mild, self._plain, self._exact)
+
+    def _plain(self, x: torch.Tensor, transposed: bool) -> torch.Tensor:
+        floor = self.widened(self.floor).exp()
+        base = (floor * x).sum(0) if transposed else floor * x.sum(0)
+        return self.sides[int(transposed)](x, False) + base
+
+    def _exact(self, log_x: torch.Tensor, transposed: bool) -> torch.Tensor:
+        floor = self.widened(self.floor)
+        base = logsumexp(floor + log_x) if transposed else floor + logsumexp(log_x)
+        stored = self.sides[int(transposed)](log_x, True)
+        return logsumexp(torch.stack([stored, base.expand_as(stored)]))
 
 
 class _Rows(Part):
     """A sparse matrix in groups of rows of like length, each padded to a dense block.
 
-    Its products then only gather. Sums by scattering are slow and unsteady in some runtimes.
+    Its products then only gather. Scatter-add is slow and non-deterministic in some runtimes.
     """
 
     def __init__(self, starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
@@ -150,7 +159,7 @@ class _Rows(Part):
         order = np.argsort(sizes, kind="stable")
         super().__init__(order=None if even else np.argsort(order))
         columns, values = np.append(columns, 0), np.append(values, LOG_ZERO_MASS)
-        self.blocks: Any = nn.ModuleList()
+        self.blocks = nn.ModuleList()
         for size in np.unique(sizes):
             rows = np.flatnonzero(sizes == size)
             places = starts[rows] + np.arange(lengths[rows].max())[:, None]
@@ -164,22 +173,3 @@ class _Rows(Part):
             taken, values = nn.functional.embedding(block.columns, x), block.values.to(x.dtype)
             pieces.append(logsumexp(values + taken) if log else (values.exp() * taken).sum(0))
         return pieces[0] if self.order is None else torch.cat(pieces).index_select(0, self.order)
-
-
-class _SparseProducts(_Products):
-    def __init__(self, held: _Sparse) -> None:
-        self.held, self.mild, self.floor = held, held.mild, held.widened(held.floor)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.held.shape
-
-    def _plain(self, x: torch.Tensor, transposed: bool) -> torch.Tensor:
-        floor = self.floor.exp()
-        base = (floor * x).sum(0) if transposed else floor * x.sum(0)
-        return self.held.sides[int(transposed)](x, False) + base
-
-    def _exact(self, log_x: torch.Tensor, transposed: bool) -> torch.Tensor:
-        base = logsumexp(self.floor + log_x) if transposed else self.floor + logsumexp(log_x)
-        stored = self.held.sides[int(transposed)](log_x, True)
-        return logsumexp(torch.stack([stored, base.expand_as(stored)]))

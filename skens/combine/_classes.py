@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from skens._utils._checks import preview
+from skens._utils._typing import Array, ArrayLike
 from skens.combine import _labels
 from skens.combine._label_matching import axes_of, shape_of
 from skens.combine._layout import Member
-from skens.combine._links import MissingCostError
+from skens.combine._links import Matrix, MissingCostError
 from skens.combine._targets import Targets
 from skens.costs._names import is_group
 
 _VOCABULARY = 2000  # with this many targets, integer labels are token ids
 
 
-def check_classes(classes: Any) -> None:
+def check_classes(classes: ArrayLike | None) -> None:
     """Refuse anything but None or a list of distinct labels."""
     if classes is None:
         return
@@ -30,20 +30,20 @@ def check_classes(classes: Any) -> None:
         raise ValueError(f"classes={classes!r:.60} mixes text and numbers. Give one kind of label.")
 
 
-def find_targets(
+def find_classes(
     name: str,
-    matrices: list[Any],
+    matrices: list[Matrix],
     members: Sequence[Member],
-    classes: Any,
-    truth: Targets | None,
+    classes: Array | None,
+    y_true: Targets | None,
     *,
     exclusive: bool,
 ) -> np.ndarray:
     """The target labels, in the order of unlabelled columns."""
     columns = next((axes[1] for axes in map(axes_of, matrices) if axes), None)
-    if truth is not None and truth.is_indicator:
-        return _indicated_targets(name, columns, members, classes, truth)
-    seen = None if truth is None else np.unique(truth.y)
+    if y_true is not None and y_true.is_indicator:
+        return _indicated_targets(name, columns, members, classes, y_true)
+    seen = None if y_true is None else np.unique(y_true.values)
     if classes is not None:
         targets, source = np.array(classes), "classes"
     elif columns is not None:
@@ -51,7 +51,7 @@ def find_targets(
     else:
         targets, source = _implied_targets(name, matrices, members, seen), "the members' labels"
         if seen is None:
-            direct = [m for m, own in zip(members, matrices, strict=True) if own is None]
+            direct = [m for m, matrix in zip(members, matrices, strict=True) if matrix is None]
             _check_related(direct, exclusive)
     _labels.check_distinct(list(targets), source)
     if seen is None:
@@ -75,13 +75,13 @@ def _are_codes(seen: np.ndarray, count: int) -> bool:
 
 
 def _check_related(members: Sequence[Member], exclusive: bool) -> None:
-    """Refuse to pool the labels of members without a cost, where one was surely forgotten."""
+    """Refuse a member that has no cost, if its labels are misspelt or shared with no other."""
     distinct = list({tuple(m.labels): m for m in members if m.labels is not None}.items())
-    for own, member in distinct if len(distinct) > 1 else ():
-        others = [label for labels, _ in distinct if labels != own for label in labels]
-        alone = _labels.missing(own, others)
-        hint = _labels.near_misses(alone, _labels.missing(others, own))
-        if hint or (exclusive and len(alone) == len(own)):
+    for labels, member in distinct if len(distinct) > 1 else ():
+        others = [label for other, _ in distinct if other != labels for label in other]
+        alone = _labels.missing(labels, others)
+        hint = _labels.near_misses(alone, _labels.missing(others, labels))
+        if hint or (exclusive and len(alone) == len(labels)):
             raise MissingCostError(
                 f"Only member {member.name!r} has the labels {preview(alone)}.{hint} Give it a "
                 "cost to the others' labels, or list all targets in classes=."
@@ -89,15 +89,19 @@ def _check_related(members: Sequence[Member], exclusive: bool) -> None:
 
 
 def _indicated_targets(
-    name: str, columns: Any, members: Sequence[Member], classes: Any, truth: Targets
+    name: str,
+    columns: list[Hashable] | None,
+    members: Sequence[Member],
+    classes: Array | None,
+    y_true: Targets,
 ) -> np.ndarray:
     """The labels of the columns of a 2-D y. Its order stays, since metrics compare by position."""
-    count = truth.y.shape[1]
-    orders = [labels for labels in (truth.names, classes) if labels is not None]
+    count = y_true.values.shape[1]
+    orders = [labels for labels in (y_true.names, classes) if labels is not None]
     if not orders:
         found = [columns, *(member.labels for member in members)]
-        orders = [own for own in found if own is not None and len(own) == count]
-        orders = [own for own in orders if not _labels.missing(own, orders[0])]
+        orders = [order for order in found if order is not None and len(order) == count]
+        orders = [order for order in orders if not _labels.missing(order, orders[0])]
         if not orders and columns is not None:
             orders = [columns]
     targets = list(orders[0]) if orders else list(range(count))
@@ -114,7 +118,7 @@ def _indicated_targets(
                 f"The columns of y could be {preview(targets)} or {preview(other)}. Either name "
                 "them, in a DataFrame, or list them in classes=."
             )
-    stated = truth.names is not None or classes is not None
+    stated = y_true.names is not None or classes is not None
     return np.array(targets if stated else _labels.from_text(targets))
 
 
@@ -132,7 +136,7 @@ def _typed_like(targets: np.ndarray, seen: np.ndarray, *, reorder: bool) -> np.n
 
 
 def _implied_targets(
-    name: str, matrices: list[Any], members: Sequence[Member], seen: Any
+    name: str, matrices: list[Matrix], members: Sequence[Member], seen: np.ndarray | None
 ) -> np.ndarray:
     # The members without a cost predict the targets themselves.
     direct = [m.labels for m, matrix in zip(members, matrices, strict=True) if matrix is None]

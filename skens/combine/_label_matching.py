@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from skens._utils._checks import preview, suggestion
 from skens._utils._warnings import warn
 from skens.combine import _labels
 from skens.combine._layout import Member, title
-from skens.combine._links import Link, MissingCostError
+from skens.combine._links import Link, Matrix, MissingCostError, Relations
 from skens.costs import Cost, Similarity
 from skens.costs._matrices import Labelled, part
 from skens.costs._names import as_labels, check_frame, is_frame
@@ -24,21 +24,21 @@ from skens.transport._inputs import as_matrix
 
 
 class TargetLabels(NamedTuple):
-    """What the members are linked to."""
+    """The labels that the members are linked to."""
 
-    labels: list[Any]
+    labels: list[Hashable]
     ordered: bool  # whether the user gave this order, so that unnamed columns follow it
     learned: bool  # whether a member may lack a cost, since it will be learned
 
 
-def axes_of(matrix: Any) -> Any:
+def axes_of(matrix: Matrix) -> Any:
     """The labels of a matrix's rows and of its columns, or None if it has none."""
     if isinstance(matrix, Labelled):
         return None if matrix.labels is None else (matrix.labels.tolist(), matrix.targets.tolist())
     return (list(matrix.index), list(matrix.columns)) if is_frame(matrix) else None
 
 
-def shape_of(name: str, matrix: Any) -> tuple[int, int]:
+def shape_of(name: str, matrix: Matrix) -> tuple[int, int]:
     """The shape of a cost or kernel."""
     try:
         shape = tuple(matrix.shape if hasattr(matrix, "shape") else np.shape(matrix))
@@ -52,7 +52,13 @@ def shape_of(name: str, matrix: Any) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def listed_sizes(name: str, given: Any) -> list[int] | None:
+def shared_size(name: str, given: Relations) -> int | None:
+    """The members' size according to a single matrix for all, or None."""
+    single = not (given is None or isinstance(given, Mapping) or is_list_of_matrices(given))
+    return shape_of(name, given)[0] if single else None
+
+
+def listed_sizes(name: str, given: Relations) -> list[int] | None:
     """The members' sizes according to a list with a matrix for each, or None."""
     if isinstance(given, Mapping) or not is_list_of_matrices(given):
         return None
@@ -63,7 +69,7 @@ def listed_sizes(name: str, given: Any) -> list[int] | None:
     return [shape[0] if shape else n_targets for shape in shapes]
 
 
-def per_member(name: str, given: Any, members: Sequence[Member]) -> list[Any]:
+def per_member(name: str, given: Relations, members: Sequence[Member]) -> list[Matrix]:
     """The cost or kernel of each member, with None for the default."""
     if isinstance(given, Mapping):
         known = [member.name for member in members]
@@ -90,7 +96,7 @@ def per_member(name: str, given: Any, members: Sequence[Member]) -> list[Any]:
     return list(given)
 
 
-def check_frames(name: str, matrices: list[Any]) -> None:
+def check_frames(name: str, matrices: list[Matrix]) -> None:
     """Refuse a cost or kernel whose labels are missing, repeated or left in a column."""
     for matrix in {id(matrix): matrix for matrix in matrices}.values():
         if axes := axes_of(matrix):
@@ -101,7 +107,10 @@ def check_frames(name: str, matrices: list[Any]) -> None:
 
 
 def with_plain_labels(
-    members: list[Member], names: Sequence[Any] | None, matrices: list[Any], known: Sequence[Any]
+    members: list[Member],
+    names: Sequence[Hashable] | None,
+    matrices: list[Matrix],
+    known: Sequence[Hashable],
 ) -> list[Member]:
     """Take column names such as "cat" for labels, if the costs or the targets have such labels."""
     if names is None or members[0].labels is not None or list(names) == list(range(len(names))):
@@ -115,7 +124,7 @@ def with_plain_labels(
     repeated = len(blocks) > 1 and all(set(block) == set(blocks[0]) for block in blocks)
     if stems := _labels_in(blocks, vocabulary):
         pairs = zip(members, stems, strict=True)
-        by_column = {c: stem for m, own in pairs for c, stem in zip(m.columns, own, strict=True)}
+        by_column = {c: stem for m, row in pairs for c, stem in zip(m.columns, row, strict=True)}
         names = [by_column[column] for column in range(len(names))]
     elif not (repeated or vocabulary.intersection(map(_labels.loose, texts))):
         return members
@@ -126,27 +135,27 @@ def with_plain_labels(
 
 
 def _labels_in(blocks: list[list[str]], vocabulary: set[str]) -> list[list[str]] | None:
-    """Each member's names without its own mark, as in "cat_x" or "a_cat", if those are labels.
+    """Each member's column names without their affix ("cat_x", "a_cat"), if that leaves labels.
 
-    They are if all are known, or if the members have the same ones in different orders.
+    It does if all are known, or if the members have the same ones in different orders.
     """
 
     def known(texts: list[str]) -> bool:
         return vocabulary.issuperset(map(_labels.loose, texts))
 
-    def without_mark(block: list[str]) -> list[str]:
+    def without_affix(block: list[str]) -> list[str]:
         endings = [_label_at_end(text, vocabulary) or "" for text in block]
-        return endings if len(set(endings) - {""}) == len(block) else _unmarked(block)
+        return endings if len(set(endings) - {""}) == len(block) else _strip_common_affixes(block)
 
-    stems = [block if known(block) else without_mark(block) for block in blocks]
+    stems = [block if known(block) else without_affix(block) for block in blocks]
     if all(map(known, stems)):
         return None if stems == blocks else stems
-    alike = all(set(own) == set(stems[0]) for own in stems)
-    marked = any(set(block) != set(blocks[0]) for block in blocks)
-    return stems if alike and marked and any(own != stems[0] for own in stems) else None
+    alike = all(set(row) == set(stems[0]) for row in stems)
+    affixed = any(set(block) != set(blocks[0]) for block in blocks)
+    return stems if alike and affixed and any(row != stems[0] for row in stems) else None
 
 
-def _unmarked(texts: list[str]) -> list[str]:
+def _strip_common_affixes(texts: list[str]) -> list[str]:
     """Names without the words that all of them start or end with."""
     for step in (1, -1):
         columns = zip(*(text[::step] for text in texts), strict=False)
@@ -170,10 +179,10 @@ def _label_at_end(text: str, vocabulary: set[str]) -> str | None:
 
 
 def link_members(
-    name: str, matrices: list[Any], members: Sequence[Member], targets: TargetLabels
+    name: str, matrices: list[Matrix], members: Sequence[Member], targets: TargetLabels
 ) -> list[Link]:
     """Each member's link. Members with one matrix and the same labels share the same object."""
-    made: dict[Any, Link] = {}
+    made: dict[Hashable, Link] = {}
     links = []
     for index, (matrix, member) in enumerate(zip(matrices, members, strict=True)):
         identity = (id(matrix), len(member.columns), tuple(member.labels or ()))
@@ -228,8 +237,8 @@ def _positions(who: str, member: Member, targets: TargetLabels) -> np.ndarray:
     return np.where(positions < len(labels), positions, -1)
 
 
-def _as_relation(name: str, matrix: Any, *labels: Any) -> Any:
-    """A matrix as a cost or as a kernel: by its own kind if it has one, else by its parameter."""
+def _as_relation(name: str, matrix: Matrix, *labels: list[Hashable]) -> Matrix:
+    """A matrix as a cost or a kernel: by its class if it has one, else by the parameter."""
     if isinstance(matrix, Labelled) or (name == "kernel" and isinstance(matrix, Kernel)):
         return matrix
     if name == "kernel":
@@ -248,7 +257,9 @@ def _check_rows(name: str, n_rows: int, who: str, member: Member) -> None:
         )
 
 
-def _by_position(name: str, matrix: Any, who: str, member: Member, targets: list[Any]) -> Any:
+def _by_position(
+    name: str, matrix: Matrix, who: str, member: Member, targets: list[Hashable]
+) -> Matrix:
     n_rows, n_columns = shape_of(name, matrix)
     _check_rows(name, n_rows, who, member)
     if n_columns != len(targets):
@@ -257,17 +268,17 @@ def _by_position(name: str, matrix: Any, who: str, member: Member, targets: list
             f"{preview(targets)}. Give it a column for each target; if y lacks some labels, list "
             "them all in classes=."
         )
-    own, wanted = _labels.keys(member.labels or []), _labels.keys(targets)
-    if own != wanted and sorted(own) == sorted(wanted):
+    given, wanted = _labels.keys(member.labels or []), _labels.keys(targets)
+    if given != wanted and sorted(given) == sorted(wanted):
         raise ValueError(
-            f"The columns of {who} are in the order {preview(own)} and the targets in the order "
+            f"The columns of {who} are in the order {preview(given)} and the targets in the order "
             f"{preview(wanted)}, so the rows of {name} could follow either. Give {name} as a "
             "DataFrame with labels."
         )
     return _as_relation(name, matrix)
 
 
-def _by_label(name: str, matrix: Any, who: str, member: Member, targets: TargetLabels) -> Any:
+def _by_label(name: str, matrix: Matrix, who: str, member: Member, targets: TargetLabels) -> Matrix:
     index, columns = axes_of(matrix)
     labels = member.labels or _order_of_unnamed(name, matrix, who, member, targets)
     for wanted, found, axis in ((labels, index, "row"), (targets.labels, columns, "column")):
@@ -290,32 +301,36 @@ def _by_label(name: str, matrix: Any, who: str, member: Member, targets: TargetL
     rows, chosen = _labels.positions(labels, index), _labels.positions(targets.labels, columns)
     if isinstance(matrix, Labelled):
         return matrix._take(rows, chosen)
-    own = [index[row] for row in rows], [columns[column] for column in chosen]
-    return _as_relation(name, part(matrix.to_numpy(), rows, chosen), *own)
+    axes = [index[row] for row in rows], [columns[column] for column in chosen]
+    return _as_relation(name, part(matrix.to_numpy(), rows, chosen), *axes)
 
 
 def _order_of_unnamed(
-    name: str, matrix: Any, who: str, member: Member, targets: TargetLabels
-) -> list[Any]:
+    name: str, matrix: Matrix, who: str, member: Member, targets: TargetLabels
+) -> list[Hashable]:
     """The labels of a member's unnamed columns, where they can be known."""
     index, _ = axes_of(matrix)
-    is_ours = isinstance(matrix, Labelled)
-    if is_ours and len(index) > len(member.columns):
+    is_built = isinstance(matrix, Labelled)
+    if is_built and len(index) > len(member.columns):
         raise ValueError(
             f"{name} has rows for {len(index)} labels, and X has no names to tell which "
             f"{len(member.columns)} of them {who} predicts. Pass {name}.for_labels(its labels), or "
             "name the columns of X 'member__label'."
         )
     _check_rows(name, len(index), who, member)
-    if is_ours and matrix._in_column_order:
+    if is_built and matrix._in_column_order:
         return index
-    own, wanted = _labels.keys(index), _labels.keys(targets.labels)
+    given, wanted = _labels.keys(index), _labels.keys(targets.labels)
     in_order = _labels.is_sorted(index)
-    if targets.ordered and sorted(own) == sorted(wanted) and (is_ours or in_order or own == wanted):
+    if (
+        targets.ordered
+        and sorted(given) == sorted(wanted)
+        and (is_built or in_order or given == wanted)
+    ):
         return targets.labels
     if not in_order:
         fix = f"pass {name}.for_labels(its labels, in the order of its columns)"
-        if not is_ours:
+        if not is_built:
             fix = f"if they are sorted, as scikit-learn's are, pass {name}.sort_index()"
         raise ValueError(
             f"The index of {name}, {preview(index)}, is not sorted, and X has no names to tell the "

@@ -1,16 +1,17 @@
-"""Work out which columns of a table belong to which member."""
+"""Work out which columns of a table belong to which member, and which to none."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from skens._utils._checks import is_number
+from skens._utils._checks import is_number, preview
 from skens.combine._labels import check_distinct
 
 SUM_TOLERANCE = 0.05  # wide enough for rounded files, too narrow for a wrong layout
+_MIN_SHARE = 0.9  # of the rows, that must add up once the non-prediction columns are dropped
 LAYOUT_HINT = (
     "Give one member's probabilities after another's, each summing to 1, and set member_sizes if "
     "the members differ in size. For an independent score per label, set multilabel=True."
@@ -26,15 +27,15 @@ class Member(NamedTuple):
 
 
 def title(index: int, name: Any) -> str:
-    """How a message calls a member."""
+    """The member's description in messages."""
     return f"member {index}" if name is None else f"member {index} ({name!r})"
 
 
 def find_members(
     sample: np.ndarray,
-    names: Sequence[Any] | None,
+    names: Sequence[Hashable] | None,
     *,
-    member_sizes: Any,
+    member_sizes: int | Sequence[int] | None,
     depth: int | None,
     cost_sizes: list[int] | None,
     independent: bool = False,
@@ -50,7 +51,7 @@ def find_members(
     stated = _stated_sizes(member_sizes, width)
     members = _named_members(sample, names)
     if members is None and depth is not None:
-        members = _consecutive([depth] * (width // depth))
+        members = consecutive([depth] * (width // depth))
     if members is not None:
         found = [len(member.columns) for member in members]
         check_sizes(member_sizes, found, "names" if depth is None else "axes")
@@ -59,10 +60,10 @@ def find_members(
         stated = cost_sizes
     if stated is None and independent:
         stated = _independent_sizes(width, cost_sizes, usual_size)
-    return _consecutive(stated or _equal_sizes(sample, cost_sizes))
+    return consecutive(stated or _equal_sizes(sample, cost_sizes))
 
 
-def check_sizes(member_sizes: Any, found: list[int], source: str) -> None:
+def check_sizes(member_sizes: int | Sequence[int] | None, found: list[int], source: str) -> None:
     """Refuse a `member_sizes` that disagrees with the sizes that X itself gives."""
     if _stated_sizes(member_sizes, sum(found)) not in (None, found):
         raise ValueError(
@@ -73,7 +74,7 @@ def check_sizes(member_sizes: Any, found: list[int], source: str) -> None:
 
 def _independent_sizes(width: int, cost_sizes: list[int] | None, size: int | None) -> list[int]:
     if cost_sizes is not None:
-        raise _misfit(cost_sizes, width)
+        raise _cost_size_error(cost_sizes, width)
     if not size or width % size:
         known = f"members of {size} labels don't fill them" if size else "nothing else does"
         raise ValueError(
@@ -83,14 +84,15 @@ def _independent_sizes(width: int, cost_sizes: list[int] | None, size: int | Non
     return [size] * (width // size)
 
 
-def _misfit(cost_sizes: list[int], width: int) -> ValueError:
+def _cost_size_error(cost_sizes: list[int], width: int) -> ValueError:
     return ValueError(
         f"The {len(cost_sizes)} costs or kernels have {cost_sizes} rows, but X has {width} "
         "columns. Give each member a matrix with one row per label it predicts."
     )
 
 
-def _consecutive(sizes: list[int]) -> list[Member]:
+def consecutive(sizes: list[int]) -> list[Member]:
+    """Unnamed members of these sizes, one after another."""
     ends = np.cumsum(sizes)
     return [Member(None, None, np.arange(e - n, e)) for n, e in zip(sizes, ends, strict=True)]
 
@@ -130,13 +132,11 @@ def _named_members(sample: np.ndarray, names: Sequence[Any] | None) -> list[Memb
     return _checked(next((r for r in readings if _sum_to_one(sample, r)), shared))
 
 
-def _grouped(pairs: list[tuple[Any, Any]]) -> list[Member]:
-    columns: dict[Any, list[int]] = {}
+def _grouped(pairs: list[tuple[Hashable, Hashable]]) -> list[Member]:
+    columns: dict[Hashable, list[int]] = {}
     for column, (name, _) in enumerate(pairs):
         columns.setdefault(name, []).append(column)
-    return [
-        Member(name, [pairs[i][1] for i in own], np.array(own)) for name, own in columns.items()
-    ]
+    return [Member(name, [pairs[i][1] for i in at], np.array(at)) for name, at in columns.items()]
 
 
 def _checked(members: list[Member]) -> list[Member]:
@@ -152,11 +152,11 @@ def _sum_to_one(sample: np.ndarray, members: list[Member]) -> bool:
 
 def _equal_sizes(sample: np.ndarray, cost_sizes: list[int] | None) -> list[int]:
     width = sample.shape[1]
-    totals = row_totals(sample)
+    totals = _row_totals(sample)
     total = float(np.median(totals)) if len(totals) else 1.0
     count = round(total)
     if cost_sizes is not None and (count != len(cost_sizes) or width % count):
-        raise _misfit(cost_sizes, width)
+        raise _cost_size_error(cost_sizes, width)
     if not 1 <= count <= width or width % count:
         raise ValueError(
             f"The rows of X sum to about {total:.3g}, so its {width} columns can't be read as "
@@ -165,7 +165,7 @@ def _equal_sizes(sample: np.ndarray, cost_sizes: list[int] | None) -> list[int]:
     return [width // count] * count
 
 
-def row_totals(sample: np.ndarray) -> np.ndarray:
+def _row_totals(sample: np.ndarray) -> np.ndarray:
     """What the rows would sum to if no member abstained."""
     present = np.isfinite(sample)
     rows = present.any(axis=1)
@@ -180,14 +180,14 @@ def percent_hint(total: float) -> str:
 
 def resembles_predictions(sample: np.ndarray, y: np.ndarray) -> bool:
     """Whether a table that can't be read was meant as members' predictions all the same."""
-    totals = row_totals(sample)
+    totals = _row_totals(sample)
     if not len(totals):
         return True
     sample = np.where(np.isfinite(sample), sample, 0)
     for unit in (1, 100):
         count = round(float(np.median(totals)) / unit)
-        steady = np.mean(np.abs(totals / unit - count) <= SUM_TOLERANCE) > 0.5
-        if count >= 1 and steady and np.median(sample.max(axis=1)) <= unit and len(sample) > 1:
+        constant = np.mean(np.abs(totals / unit - count) <= SUM_TOLERANCE) > 0.5
+        if count >= 1 and constant and np.median(sample.max(axis=1)) <= unit and len(sample) > 1:
             return True
     labels = np.unique(y)
     if len(labels) != 2 or sample.max() > 1 or not sample.std(axis=0).all():
@@ -195,3 +195,56 @@ def resembles_predictions(sample: np.ndarray, y: np.ndarray) -> bool:
     # Binary models with one column each: every column follows y.
     agreement = np.corrcoef(sample.T, y == labels[1])[-1, :-1]
     return bool((np.abs(agreement) > 0.3).all())
+
+
+def check_non_prediction_columns(
+    sample: np.ndarray, names: Sequence[Hashable] | None, *, independent: bool
+) -> None:
+    """Name the columns, such as an id or the labels, without which the table could be read."""
+    if len(sample) < 2:
+        return
+    whole = _holds_whole_numbers(sample)
+    large = whole & (np.abs(sample) > 1).any(axis=0)
+    varying = whole & (sample != sample[0]).any(axis=0) & ~np.isnan(sample).all(axis=0)
+    odd_names = _lacks_member(names, len(whole))
+    # Labels of 0 and 1 look like hard votes, so try the first and last column before all such.
+    ends = [large | (varying & (np.arange(len(whole)) == at)) for at in (0, len(whole) - 1)]
+    for extra in [large] if independent else [odd_names, large, *ends, large | varying]:
+        rest = sample[:, ~extra]
+        if not extra.any() or rest.shape[1] < 2 or ((rest < 0) | (rest > 1 + SUM_TOLERANCE)).any():
+            continue
+        if independent or (_adds_up(rest) and not _adds_up(sample)):
+            raise _non_prediction_error(extra, names)
+
+
+def check_named_scores(sample: np.ndarray, names: Sequence[Hashable] | None) -> None:
+    """Refuse ids and labels among named independent scores, where no sum would give them away."""
+    odd, whole = _lacks_member(names, sample.shape[1]), _holds_whole_numbers(sample)
+    if odd.any() and whole[odd].all() and not whole.all():
+        raise _non_prediction_error(odd, names)
+
+
+def _holds_whole_numbers(sample: np.ndarray) -> np.ndarray:
+    return ((sample == sample.round()) & ~np.isinf(sample) | np.isnan(sample)).all(axis=0)
+
+
+def _lacks_member(names: Sequence[Hashable] | None, width: int) -> np.ndarray:
+    """Which names are not of the form member__label, if at least half are."""
+    odd = np.array(
+        [n[-1] == "" if isinstance(n, tuple) else "__" not in str(n) for n in names or ()]
+    )
+    return odd if names and odd.mean() <= 0.5 else np.zeros(width, dtype=bool)
+
+
+def _adds_up(sample: np.ndarray) -> bool:
+    totals = _row_totals(sample)
+    count = round(float(np.median(totals))) if len(totals) else 0
+    return count > 0 and np.mean(np.abs(totals - count) <= SUM_TOLERANCE) > _MIN_SHARE
+
+
+def _non_prediction_error(extra: np.ndarray, names: Sequence[Hashable] | None) -> ValueError:
+    found = [at if names is None else names[at] for at in np.flatnonzero(extra).tolist()]
+    return ValueError(
+        f"The columns {preview(found)} of X look like an id or the labels, and not like a member's "
+        "probabilities. Drop them, or make them the index, as pd.read_csv(..., index_col=0) does."
+    )

@@ -8,36 +8,36 @@ import numpy as np
 
 from skens._utils._memory import check_fits
 from skens.combine._links import Link
-from skens.combine._table import Kind, Rows
-from skens.combine._targets import FOLDS
+from skens.combine._table import Kind
+from skens.combine._targets import FOLDS, LabelledRows
 from skens.costs import AttributeTable, Similarity
 
-_PRIOR_ROWS = 10.0  # what a given cost counts for, in rows of each label
-_SPREAD_ROWS = 0.3  # and what is spread evenly, so that no target is ruled out
-_STEPS = 50
-_MOST_ENTRIES = 2**25
+_PRIOR_ROWS = 10.0  # pseudo-counts per label that follow the given cost
+_SPREAD_ROWS = 0.3  # pseudo-counts that are spread evenly, so that no target is ruled out
+_EM_STEPS = 50
+_MAX_ENTRIES = 2**25
 _COPIES = 6  # of a kernel, while it is estimated
 
 
-def check_learning_fits(priors: Sequence[Link], *, tune: bool) -> None:
+def check_memory(priors: Sequence[Link], *, tune: bool) -> None:
     """Refuse kernels that are too large to learn. Tuning holds a set of them for each fold too."""
-    way_out = "Build a sparse cost with skens.costs, and fit its reg with tune=True."
+    advice = "Build a sparse cost with skens.costs, and fit its reg with tune=True."
     shapes = [prior.relation.shape for prior in priors]
     sizes = [n_labels * n_targets for n_labels, n_targets in shapes]
     index = int(np.argmax(sizes))
     what = f"{shapes[index][0]:,} x {shapes[index][1]:,} entries for member {index}"
-    if sizes[index] > _MOST_ENTRIES:
-        raise ValueError(f"learn_cost=True would estimate {what}. {way_out}")
+    if sizes[index] > _MAX_ENTRIES:
+        raise ValueError(f"learn_cost=True would estimate {what}. {advice}")
     held = (1 + FOLDS * tune) * sum(sizes) + _COPIES * sizes[index]
-    check_fits(8 * held, None, f"learn_cost=True, with {what},", way_out)
+    check_fits(8 * held, None, f"learn_cost=True, with {what},", advice)
 
 
-def learn_links(rows: Rows, priors: Sequence[Link], kinds: Sequence[Kind]) -> list[Link]:
+def learn_links(rows: LabelledRows, priors: Sequence[Link], kinds: Sequence[Kind]) -> list[Link]:
     """A link for each member: the kernel under which it best predicts y, near its prior."""
     links = []
     for index, prior in enumerate(priors):
-        values, y = rows.members[index], rows.truth.y
-        weights = rows.truth.weights * (rows.weights[:, index] > 0)
+        values, y = rows.members[index], rows.y_true.values
+        weights = rows.y_true.weights * (rows.weights[:, index] > 0)
         if y.ndim == 1 and kinds[index] == "independent":
             links.append(Link(_attribute_table(values, y, weights, prior)))
         else:
@@ -45,15 +45,22 @@ def learn_links(rows: Rows, priors: Sequence[Link], kinds: Sequence[Kind]) -> li
     return links
 
 
-def cross_fitted(
-    rows: Rows, priors: Sequence[Link], kinds: Sequence[Kind]
+def cross_fit(
+    rows: LabelledRows, priors: Sequence[Link], kinds: Sequence[Kind]
 ) -> list[tuple[list[Link], np.ndarray]]:
-    """Folds of the rows, each with links that were learned without it, so that tuning is honest."""
-    everything = np.arange(len(rows.truth.y))
+    """For each fold, the links learned without it and its rows, so that tuning is unbiased."""
+    everything = np.arange(len(rows.y_true.values))
     return [
         (learn_links(rows.take(np.setdiff1d(everything, fold)), priors, kinds), fold)
-        for fold in rows.truth.folds()
+        for fold in rows.y_true.folds()
     ]
+
+
+def link_raw_scores(rows: LabelledRows, n_classes: int) -> Link:
+    """Relate each column of a single member to the classes, by its mean in each class."""
+    weights = np.eye(n_classes)[rows.y_true.values] * rows.y_true.weights[:, None]
+    mass = (rows.members[0].T @ weights) / weights.sum(axis=0).clip(min=1e-300) + 1e-9
+    return Link(Similarity(mass / mass.sum(axis=1, keepdims=True)))
 
 
 def _dense(link: Link) -> np.ndarray:
@@ -83,7 +90,7 @@ def _kernel(
     row, target = row[order], target[order]
     given, exposure = values[row], (weights @ values + counts.sum(axis=1))[:, None]
     kernel = (counts / counts.sum(axis=1, keepdims=True) + 1 / n_targets) / 2
-    for _ in range(_STEPS):
+    for _ in range(_EM_STEPS):
         shares = given * kernel.T[target]
         shares *= (weights[row] / shares.sum(axis=1).clip(min=1e-300))[:, None]
         kernel = counts.copy()

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from scipy import sparse
 
 from skens._utils._memory import check_fits
-from skens.costs import AttributeTable, Cost, Similarity
+from skens._utils._typing import Array, Device
+from skens.costs import Cost, Similarity
 from skens.transport import Kernel, SparseKernel
 from skens.transport._inputs import GO_SPARSE
 
-Made = TypeVar("Made")
+#: An array, sparse matrix, DataFrame, `Cost`, `Similarity` or `Kernel`; None for the default cost.
+Matrix: TypeAlias = Any
+#: The `cost` or `kernel` parameter: one `Matrix` for all members, or a list or dict of them.
+Relations: TypeAlias = Any
+T = TypeVar("T")
+
+_MAX_ROW_SUM = 1e20  # float32 is enough for a kernel whose row sums lie between 1 / this and this
 
 
 class MissingCostError(ValueError):
@@ -41,19 +48,14 @@ class Link(NamedTuple):
         entries = (np.ones(len(positions)), (np.arange(len(positions)), positions))
         return SparseKernel(sparse.csr_array(entries, shape=(len(positions), n_targets)))
 
-    @property
-    def by_likelihood(self) -> bool:
-        """Whether the member scores attributes that a likelihood turns into classes."""
-        return isinstance(self.relation, AttributeTable) and self.relation.likelihood
-
-    def kernel(self, reg: object, *, balanced: bool) -> Kernel:
+    def kernel(self, reg: Array, *, balanced: bool) -> Kernel:
         """The kernel for a barycenter."""
         if isinstance(self.relation, Cost):
             return self.relation._kernel(reg, balanced=balanced)
         return self.relation if isinstance(self.relation, Kernel) else self.relation.to_kernel()
 
     def carrier(self) -> Kernel | None:
-        """The kernel that carries the member to the targets alone; None if it is there already."""
+        """The kernel K of a mean, which pools ``K.T @ p``; None if that is the identity."""
         n_targets = self.relation.shape[1]
         if self.positions is not None:
             same = np.array_equal(self.positions, np.arange(n_targets))
@@ -63,24 +65,31 @@ class Link(NamedTuple):
         return self.kernel(None, balanced=True)
 
 
-def for_each(links: Sequence[Link], make: Callable[[Link], Made]) -> list[Made]:
+def for_each(links: Sequence[Link], make: Callable[[Link], T]) -> list[T]:
     """``make(link)`` for each link. Members that share a link share the result."""
-    made = {key: make(link) for key, link in {id(link): link for link in links}.items()}
-    return [made[id(link)] for link in links]
+    results = {key: make(link) for key, link in {id(link): link for link in links}.items()}
+    return [results[id(link)] for link in links]
 
 
 def dense_costs(links: Sequence[Link]) -> list[tuple[int, int]]:
     """The shape of each distinct cost whose kernel is a full matrix."""
     relations = {id(link): link.relation for link in links}.values()
-    return [own.shape for own in relations if isinstance(own, Cost) and not own.is_sparse]
+    return [cost.shape for cost in relations if isinstance(cost, Cost) and not cost.is_sparse]
 
 
-def check_kernels_fit(links: Sequence[Link], itemsize: int, device: object) -> None:
+def check_kernels_fit(links: Sequence[Link], itemsize: int, device: Device | None) -> None:
     """Refuse costs whose kernels, which the first prediction makes, could not be held."""
     if shapes := dense_costs(links):
         sizes = " and ".join(f"{rows:,} x {columns:,}" for rows, columns in shapes[:3])
         what = f"A dense kernel for each of the costs ({sizes}{', ...' * (len(shapes) > 3)})"
         check_fits(itemsize * sum(map(math.prod, shapes)), device, what, GO_SPARSE)
+
+
+def needs_float64(kernels: Sequence[Kernel | None]) -> bool:
+    """Whether products with any of the kernels could leave the range of float32."""
+    distinct = {id(kernel): kernel for kernel in kernels if kernel is not None}.values()
+    row_sums = (kernel.apply(np.ones((kernel.shape[1], 1))) for kernel in distinct)
+    return any(((x > _MAX_ROW_SUM) | ((x > 0) & (x < 1 / _MAX_ROW_SUM))).any() for x in row_sums)
 
 
 def have_costs(links: Sequence[Link]) -> bool:

@@ -1,66 +1,28 @@
-"""Combiners that carry each member to the target labels, and then pool label by label."""
+"""The arithmetic mean, the geometric mean and the majority vote."""
 
 from __future__ import annotations
-
-from abc import abstractmethod
-from typing import Any
 
 import numpy as np
 
 from skens._utils._docs import documented
+from skens._utils._typing import Array
 from skens.combine._base import BaseCombiner
 from skens.combine._docs import PARTS
-from skens.combine._links import Link, for_each
-from skens.combine._pooling import Combined
-from skens.transport import Kernel
-from skens.transport._arrays import LOG_ZERO_MASS, Array, amax, as_type, backend_of, safe_log, widen
+from skens.transport._arrays import amax, as_type, backend_of
 
 _FLOOR = float(np.finfo(np.float32).tiny)
-_REACH = 1e20  # of a kernel's row sums, and 1 / that: float32 carries probabilities within it
+_TIE = 1e-6  # relative difference below which two scores count as equal
 
 
-class _Mean(BaseCombiner):
-    _wide = False  # whether a kernel needs float64
-
-    @abstractmethod
-    def _term(self, proba: Array, *, carried: bool) -> Array:
-        """What a member adds to the weighted sum, from its probabilities over the targets."""
-
-    def _finish(self, total: Array) -> Array:
-        """Scores from the weighted sum; for exclusive targets, in any scale."""
-        return total
-
-    def _make_kernels(self, links: list[Link]) -> list[Kernel | None]:
-        kernels = for_each(links, Link.carrier)
-        self._wide = False
-        for kernel in filter(None, {id(kernel): kernel for kernel in kernels}.values()):
-            sums = kernel.apply(np.ones((kernel.shape[1], 1)))
-            if ((sums > _REACH) | ((sums > 0) & (sums < 1 / _REACH))).any():
-                self._wide = True
-        return kernels
-
-    def _combine(self, members: Any, weights: Array) -> Combined:
-        if len(weights) == 1 and not (isinstance(members, list) or any(self.kernels_)):
-            total = weights[0] @ self._term(members, carried=False).swapaxes(0, 1)
-        else:
-            total = 0
-            for index, (proba, kernel) in enumerate(zip(members, self.kernels_, strict=True)):
-                proba = widen(proba) if self._wide else proba
-                carried = proba if kernel is None else kernel.apply_transposed(proba.T).T
-                total += weights[:, index, None] * self._term(carried, carried=kernel is not None)
-        scores = self._finish(total)
-        if not self._exclusive:
-            return Combined(scores)
-        # A kernel with an empty row can lose all of a row's mass, which leaves no preference.
-        scores = scores + (scores.sum(1) == 0)[:, None]
-        return Combined(scores / scores.sum(1)[:, None])
-
-    def _scalings(self, members: Any, weights: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(safe_log(own[0], LOG_ZERO_MASS), np.zeros(len(self.classes_))) for own in members]
+def _weighted_sum(values: Array, weights: Array) -> Array:
+    """``(weights * values).sum(1)``, without the temporary array."""
+    if isinstance(values, np.ndarray) and values.strides[0] < values.strides[2]:
+        return np.einsum("ijk,ijk->ik", weights, values)  # matmul is slow on column-major input
+    return (weights.swapaxes(1, 2) @ values)[:, 0]
 
 
 @documented(PARTS)
-class ArithmeticCombiner(_Mean):
+class ArithmeticCombiner(BaseCombiner):
     """The weighted mean of the members' probabilities: a soft vote.
 
     A member with a `kernel` K is first carried to the targets as ``K.T @ p``. With a `cost`, each
@@ -81,12 +43,13 @@ class ArithmeticCombiner(_Mean):
     array([[0.7, 0.3]])
     """
 
-    def _term(self, proba: Array, *, carried: bool) -> Array:
-        return proba
+    def pool(self, proba: Array, weights: Array) -> Array:
+        """The weighted mean over the members; see `skens.base.BaseCombiner.pool`."""
+        return _weighted_sum(proba, weights)
 
 
 @documented(PARTS)
-class GeometricCombiner(_Mean):
+class GeometricCombiner(BaseCombiner):
     """The weighted geometric mean of the members' probabilities, scaled to sum to 1.
 
     It is sharper than the arithmetic mean, and one member can all but veto a label. An exact zero
@@ -108,15 +71,16 @@ class GeometricCombiner(_Mean):
     array([[0.75, 0.25]])
     """
 
-    def _term(self, proba: Array, *, carried: bool) -> Array:
-        return backend_of(proba).log(proba.clip(min=_FLOOR))
-
-    def _finish(self, total: Array) -> Array:
-        return backend_of(total).exp(total - amax(total, 1)[:, None] if self._exclusive else total)
+    def pool(self, proba: Array, weights: Array) -> Array:
+        """The weighted geometric mean over the members; see `skens.base.BaseCombiner.pool`."""
+        proba = proba.clip(min=_FLOOR)  # a copy, which NumPy can overwrite
+        logs = np.log(proba, out=proba) if isinstance(proba, np.ndarray) else proba.log()
+        logs = _weighted_sum(logs, weights)
+        return backend_of(logs).exp(logs - amax(logs, 1)[:, None] if self._exclusive else logs)
 
 
 @documented(PARTS)
-class MajorityCombiner(_Mean):
+class MajorityCombiner(BaseCombiner):
     """A hard vote: the weighted share of the members that put each label first.
 
     Of labels that tie in the vote, `predict` takes the first in `classes_`. A member with
@@ -147,14 +111,20 @@ class MajorityCombiner(_Mean):
                 "tune=False, or use ArithmeticCombiner."
             )
 
-    def _term(self, proba: Array, *, carried: bool) -> Array:
+    def pool(self, proba: Array, weights: Array) -> Array:
+        """The weighted share of the votes; see `skens.base.BaseCombiner.pool`."""
+        nx = backend_of(proba)
+        shares = _weighted_sum(self._votes(proba), weights)
+        # Rounding must not break a tie: 0.1 + 0.2 is not 0.3.
+        tied = amax(shares, 1)[:, None] if self._exclusive else 0.5
+        return nx.where(abs(shares - tied) <= tied * _TIE, tied, shares)
+
+    def _votes(self, proba: Array) -> Array:
         if not self._exclusive:
             return as_type(proba > 0.5, proba)
-        # Carrying a member rounds its ties apart.
-        votes = as_type(proba >= amax(proba, -1)[..., None] * (1 - 1e-6 * carried), proba)
-        return votes / votes.sum(-1)[..., None]
-
-    def _finish(self, total: Array) -> Array:
-        # Votes that tie must not be told apart by rounding: 0.1 + 0.2 is not 0.3.
-        top = amax(total, 1)[:, None] if self._exclusive else 0.5
-        return backend_of(total).where(abs(total - top) <= top * 1e-6, top, total)
+        best, rounded = amax(proba, 2), [kernel is not None for kernel in self.kernels_]
+        if any(rounded):  # a kernel's product can round a member's ties apart
+            least = [best[:, index] * (1 - _TIE * flag) for index, flag in enumerate(rounded)]
+            best = backend_of(proba).stack(least).T
+        votes = as_type(proba >= best[..., None], proba)
+        return votes / votes.sum(2)[..., None]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+import pandas as pd
 
 from skens.combine._links import Link
 from skens.transport import Kernel
 
-_MOST_ENTRIES = 2**22
+_MAX_ENTRIES = 2**22
 
 
 def plan_frame(
@@ -20,13 +19,11 @@ def plan_frame(
     classes: np.ndarray,
     order: np.ndarray,
     top: int | None,
-) -> Any:
+) -> pd.DataFrame:
     """``diag(u) K diag(v)``. None is the identity, and `order` takes K's columns to `classes`."""
-    import pandas as pd
-
     if kernel is None:
         kernel = Link.selection(np.arange(len(log_u)), len(log_u))
-    if top is None and len(labels) * len(classes) > _MOST_ENTRIES:
+    if top is None and len(labels) * len(classes) > _MAX_ENTRIES:
         raise ValueError(
             f"A whole plan has {len(labels):,} x {len(classes):,} entries. Ask for the largest "
             "flows, as with top=15."

@@ -1,99 +1,227 @@
-"""From some rows of the members to their combination. Predicting and tuning both come this way."""
+"""The computation of a fitted combiner, on NumPy arrays or torch tensors.
+
+Prediction, tuning and export all run a `Pooling`. Tuning substitutes trial values for some of its
+fields, and export a module's buffers.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 
+from skens._utils._checks import first_line
+from skens._utils._typing import Array
 from skens.combine import _calibration
-from skens.combine._confusions import features
-from skens.combine._links import Link
-from skens.combine._table import Chunk, Kind
+from skens.combine._confusions import centered_table
+from skens.combine._links import Link, for_each
+from skens.combine._table import Blocks, Kind
+from skens.costs import Cost
 from skens.transport import Kernel
-from skens.transport._arrays import Array, as_type
+from skens.transport._arrays import LOG_ZERO_MASS, as_type, backend_of, safe_log, softmax, widen
+from skens.transport._kernels import CachingKernel
+from skens.transport._solver import Solver, exponent_of
+
+Kernels: TypeAlias = Sequence[Kernel | None]  # None where a member's labels are the targets
+PoolFunction: TypeAlias = Callable[[Array, Array], Array]
+Progress: TypeAlias = Callable[[int], object] | None  # called with each number of finished rows
+
+_EPS = 1e-7  # an attribute's score is kept this far from 0 and 1
 
 
 class Combined(NamedTuple):
-    """The result for some rows."""
+    """The result for a batch of rows."""
 
-    scores: Array  # (rows, targets)
-    converged: Any = True  # or a flag for each row
+    scores: Array  # (n_samples, n_targets)
+    converged: np.ndarray | bool = True  # one flag per row, or one for all
 
 
-class Pooling(ABC):
-    """A subclass says how to prepare its kernels, and how to combine some rows."""
+class Barycenter(NamedTuple):
+    """The settings of the Sinkhorn iteration."""
 
-    classes_: np.ndarray
-    weights_: np.ndarray
-    calibration_: Any
-    _kinds: list[Kind]
-    _exclusive: bool  # whether each row has exactly one of the targets
+    reg: Array  # a number, a scalar tensor during tuning, or None if it has no effect
+    reg_m: float | None
+    max_iter: int
+    tol: float | None
+    normalize: bool
 
-    @abstractmethod
-    def _make_kernels(self, links: list[Link]) -> list[Kernel | None]:
-        """Each member's kernel. Members with the same link should share one."""
+    def solver(self, kernels: Kernels) -> Solver:
+        """The solver for these settings and kernels."""
+        given = [kernel for kernel in kernels if kernel is not None]
+        exponent = exponent_of(self.reg, self.reg_m)
+        return Solver(given, exponent, self.max_iter, self.tol, self.normalize)
 
-    @abstractmethod
-    def _combine(self, members: Any, weights: Array) -> Combined:
-        """Combine a `Chunk`'s members. If the targets are exclusive, each row must sum to 1."""
+    def solve(
+        self, kernels: Kernels, members: Blocks, weights: Array, progress: Progress
+    ) -> tuple[Array, np.ndarray]:
+        """The barycenters, and for each row whether it converged."""
+        return self.solver(kernels).solve(members, weights, progress)
 
-    @abstractmethod
-    def _scalings(self, members: Any, weights: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For one row, each member's log u and log v, which make its plan diag(u) K diag(v)."""
 
-    def _scale_reg(self, links: list[Link], factor: Any) -> None:  # noqa: B027
-        """Multiply the regularisation, if there is one, by a number or a scalar tensor."""
+class Pooling(NamedTuple):
+    """A fitted combiner as an immutable value.
 
-    def _set_links(self, links: list[Link]) -> list[Link]:
-        """Make the kernels, and give the links that remain once `_prepared` has done its part."""
-        n_targets = len(self.classes_)
-        self._tables = {
-            index: link.relation.to_numpy()  # type: ignore[union-attr]
-            for index, link in enumerate(links)
-            if link.by_likelihood
-        }
-        lacking = any(x.positions is not None and len(x.positions) < n_targets for x in links)
-        self._known = [link.positions for link in links] if lacking and not self._exclusive else []
-        filled = {index for index, own in enumerate(self._known) if own is not None}
-        if arrived := filled.union(self._tables):
-            direct = Link.direct(np.arange(n_targets), n_targets)
-            links = [direct if index in arrived else link for index, link in enumerate(links)]
-        self._arrived = sorted(arrived)
-        self._balanced = self._exclusive and all(
-            kind != "independent" or index in self._tables or not self.weights_[index]
-            for index, kind in enumerate(self._kinds)
-        )
-        self.kernels_ = self._make_kernels(links)
-        return links
+    `scores` runs three stages: `prepare` each member, `combine` the members, and calibrate the
+    result. The methods take `members` and `weights` as a `Chunk` holds them.
+    """
 
-    def _prepared(self, chunk: Chunk) -> Any:
-        """The members as they enter the combination."""
-        members = chunk.members
-        if self.calibration_ is not None:
-            members = _calibration.calibrate_members(members, self.calibration_, self._kinds)
-        if self._tables:
-            members = list(members)
-            for index, table in self._tables.items():
-                members[index] = _calibration.class_posterior(members[index], table)
-        if self._known:
-            n_targets = len(self.classes_)
-            members = _calibration.fill_unknown(members, chunk.weights, self._known, n_targets)
-        return members
+    kinds: Sequence[Kind]
+    exclusive: bool  # whether each row has exactly one label
+    kernels: Kernels
+    pool: PoolFunction | None  # `BaseCombiner.pool`; None keeps the barycenter
+    calibration: Mapping[str, Array] | None
+    attribute_tables: Mapping[int, Array]  # by member, for those that are read as a likelihood
+    fill_columns: Mapping[int, Array]  # by member: its column for each target, or -1
+    order: Array | None  # the permutation from the kernels' columns to `classes_`
+    wide: bool = False  # whether the kernels' products need float64
+    barycenter: Barycenter | None = None
+    override: Callable[[Pooling, Blocks, Array], Combined] | None = None  # replaces `combine`
 
-    def _logits(self, chunk: Chunk) -> Combined:
-        """A tuned combiner's result, before the softmax or sigmoid."""
-        scores, converged = self._combine(self._prepared(chunk), chunk.weights)
-        logits = _calibration.calibrate_result(scores, self.calibration_, exclusive=self._exclusive)
-        if (confusions := self.calibration_.get("confusions")) is not None:
-            table = features(chunk.members, chunk.weights, self.calibration_["means"])
+    def scores(self, members: Blocks, weights: Array, progress: Progress = None) -> Combined:
+        """The final scores, with columns in the order of `classes_`."""
+        if self.calibration is None:
+            scores, converged = self.combine(self.prepare(members, weights), weights, progress)
+        else:
+            logits, converged = self.logits(members, weights, progress)
+            scores = _calibration.from_logits(logits, exclusive=self.exclusive)
+        return Combined(scores if self.order is None else scores[:, self.order], converged)
+
+    def logits(self, members: Blocks, weights: Array, progress: Progress = None) -> Combined:
+        """The calibrated scores before the softmax or sigmoid, in the kernels' column order."""
+        assert self.calibration is not None
+        scores, converged = self.combine(self.prepare(members, weights), weights, progress)
+        logits = _calibration.calibrate_result(scores, self.calibration, exclusive=self.exclusive)
+        if (confusions := self.calibration.get("confusions")) is not None:
+            table = centered_table(members, weights, self.calibration["means"])
             logits = logits + table @ as_type(confusions, table)
         return Combined(logits, converged)
 
-    def _scores(self, chunk: Chunk) -> Combined:
-        """The result, with the targets in the order of the kernels' columns."""
-        if self.calibration_ is None:
-            return self._combine(self._prepared(chunk), chunk.weights)
-        logits, converged = self._logits(chunk)
-        return Combined(_calibration.from_logits(logits, exclusive=self._exclusive), converged)
+    def prepare(self, members: Blocks, weights: Array) -> Blocks:
+        """Calibrate the members, turn attribute scores into classes, and fill in missing labels."""
+        if self.calibration is not None:
+            members = _calibration.calibrate_members(members, self.calibration, self.kinds)
+        if self.attribute_tables:
+            members = list(members)
+            for index, table in self.attribute_tables.items():
+                members[index] = _class_posterior(members[index], table)
+        return _fill_missing(members, weights, self.fill_columns) if self.fill_columns else members
+
+    def combine(self, members: Blocks, weights: Array, progress: Progress = None) -> Combined:
+        """Reduce prepared members to one row of scores each, which sums to 1 if `exclusive`."""
+        if self.override is not None:
+            combined = self.override(self._replace(override=None), members, weights)
+        elif self.barycenter is None:
+            combined = Combined(self._pooled(self.carry(members), weights))
+        else:  # the solver reports its progress in smaller steps
+            scores, converged = self.barycenter.solve(self.kernels, members, weights, progress)
+            if self.pool is not None:
+                scores = self._pooled(scores[:, None], weights.sum(1)[:, None])
+            return Combined(scores, converged)
+        if progress is not None:
+            progress(len(combined.scores))
+        return combined
+
+    def carry(self, members: Blocks) -> Array:
+        """Map each member to the targets as ``K.T @ p``: (n_samples, n_members, n_targets)."""
+        first = self.kernels[0]
+        shared = not isinstance(members, list) and all(kernel is first for kernel in self.kernels)
+        if shared and first is None:
+            return members.swapaxes(0, 1)
+        if shared and first is not None and isinstance(members, torch.Tensor):
+            rows = members.swapaxes(0, 1).flatten(0, 1)  # one product makes a smaller graph
+            return self._apply(first, rows).reshape(-1, len(self.kernels), first.shape[1])
+        carried = list(map(self._apply, self.kernels, members))
+        return backend_of(carried[0]).stack(carried).swapaxes(0, 1)
+
+    def _apply(self, kernel: Kernel | None, proba: Array) -> Array:
+        proba = widen(proba) if self.wide else proba
+        return proba if kernel is None else kernel.apply_transposed(proba.T).T
+
+    def _pooled(self, proba: Array, weights: Array) -> Array:
+        assert self.pool is not None
+        scores = self.pool(proba, weights[:, :, None])
+        return normalize_rows(scores) if self.exclusive else scores
+
+    def scalings(self, members: Blocks, weights: Array) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For a single row, each member's log u and log v. Its plan is diag(u) K diag(v)."""
+        members = self.prepare(members, weights)
+        if self.barycenter is not None:
+            return self.barycenter.solver(self.kernels).scalings(members, weights)
+        log_v = np.zeros(self.carry(members).shape[2])
+        return [(safe_log(member[0], LOG_ZERO_MASS), log_v) for member in members]
+
+    def scale_reg(self, links: Sequence[Link], factor: Array) -> Pooling:
+        """A copy with `reg` multiplied by `factor`. `links` are those that gave the kernels."""
+        if self.barycenter is None or self.barycenter.reg is None:
+            return self
+        reg = self.barycenter.reg * factor
+        current = dict(zip(map(id, links), self.kernels, strict=True))
+
+        def rescaled(link: Link) -> Kernel | None:
+            kernel = current[id(link)]
+            if isinstance(link.relation, Cost) and isinstance(kernel, CachingKernel):
+                return kernel._with_reg(reg)
+            return kernel
+
+        barycenter = self.barycenter._replace(reg=reg)
+        return self._replace(kernels=for_each(links, rescaled), barycenter=barycenter)
+
+
+def check_pool(pooling: Pooling, n_targets: int, name: str, *, tune: bool) -> None:
+    """Try a user's `pool`, since a result of the wrong shape could be broadcast unnoticed."""
+    if pooling.pool is None or pooling.pool.__module__.startswith("skens."):
+        return
+    n_members = len(pooling.kernels) if pooling.barycenter is None else 1
+    n_rows = 3 if n_members == 2 else 2
+    proba = np.full((n_rows, n_members, n_targets), 1 / n_targets)
+    weights = np.full((1, n_members, 1), 1 / n_members)
+    if (shape := np.shape(pooling.pool(proba, weights))) != (n_rows, n_targets):
+        raise ValueError(
+            f"{name}.pool returned the shape {shape} for proba of shape {proba.shape}. Reduce over "
+            "axis 1, the members, to give (n_samples, n_classes)."
+        )
+    if tune:
+        try:
+            pooling.pool(*(torch.tensor(x, requires_grad=True) for x in (proba, weights)))
+        except Exception as error:
+            raise TypeError(
+                f"tune=True needs gradients, but {name}.pool fails on tensors "
+                f"({first_line(error)}). Write it with operators and POT's backend (ot.backend) "
+                "only, or set tune=False."
+            ) from error
+
+
+def normalize_rows(scores: Array) -> Array:
+    """Scale the last axis to sum to 1. A row of zeros, which a kernel can give, becomes uniform."""
+    totals = scores.sum(-1)[..., None]
+    if isinstance(totals, np.ndarray) and totals.all():
+        return scores / totals
+    scores = backend_of(scores).where(totals == 0, 1.0, scores)
+    return scores / scores.sum(-1)[..., None]
+
+
+def _class_posterior(scores: Array, table: Array) -> Array:
+    """Class probabilities from independent attribute scores, by the Bernoulli likelihood."""
+    nx, has = backend_of(scores), as_type(table, scores)
+    present, absent = (nx.log(x.clip(min=_EPS)) for x in (scores, 1 - scores))
+    return softmax(present @ has + absent @ (1 - has))
+
+
+def _fill_missing(members: Blocks, weights: Array, columns: Mapping[int, Array]) -> list[Array]:
+    """Give a multi-label member, for each target that it lacks, the mean of those that have it.
+
+    A zero there would count as a vote against the label.
+    """
+    members = list(members)
+    known = {index: as_type(where >= 0, weights) for index, where in columns.items()}
+    total = mass = 0
+    for index, where in columns.items():
+        members[index] = members[index][:, where.clip(min=0)] * known[index]
+        total = total + weights[:, index, None] * members[index]
+        mass = mass + weights[:, index, None] * known[index]
+    mean = total / backend_of(weights).where(mass > 0, mass, 1.0)
+    for index in columns:
+        members[index] = members[index] + (1 - known[index]) * mean
+    return members

@@ -17,13 +17,13 @@ from skens.transport._inputs import as_numbers
 
 
 def checked_weights(weights: Any, members: Sequence[Member]) -> np.ndarray:
-    """The members' weights, which sum to 1."""
+    """Validate `weights`, and return one per member, scaled to sum to 1."""
     n_members = len(members)
     if weights is None:
         return np.full(n_members, 1 / n_members)
     if hasattr(weights, "items") and list(dict(weights)) != list(range(n_members)):
         weights = per_member("weights", dict(weights), members)  # a dict or Series, by name
-        if unweighted := [m.name for m, own in zip(members, weights, strict=True) if own is None]:
+        if unweighted := [m.name for m, w in zip(members, weights, strict=True) if w is None]:
             raise ValueError(
                 f"weights lacks the members {preview(unweighted)}. Give each a weight."
             )
@@ -39,7 +39,7 @@ def checked_weights(weights: Any, members: Sequence[Member]) -> np.ndarray:
 
 
 def checked_threshold(threshold: Any, targets: np.ndarray, *, exclusive: bool) -> np.ndarray:
-    """Each target's threshold."""
+    """Validate `threshold`, and return one per target."""
     given = threshold
     if hasattr(threshold, "items"):
         by_label = dict(threshold)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array
 
 from skens._utils._checks import preview
+from skens._utils._typing import Array, Device
+from skens._utils._warnings import warn
 from skens.combine._layout import LAYOUT_HINT, SUM_TOLERANCE, percent_hint, title
 from skens.costs._names import is_frame, not_numeric
 from skens.transport._arrays import (
-    Array,
     as_float,
     as_type,
     backend_of,
@@ -23,13 +25,18 @@ from skens.transport._arrays import (
 )
 from skens.transport._inputs import as_numbers
 
-# A member gives a distribution; or a probability for each label; or raw scores, and can't abstain.
+#: What a member gives: a distribution, a probability per label, or raw scores (it can't abstain).
 Kind = Literal["distribution", "independent", "scores"]
+#: An (n_samples, n_labels) array per member: in a list, or stacked along the first axis.
+Blocks: TypeAlias = Any
 
 _CHUNK_VALUES = 2**22  # of the table at a time, which bounds the memory beyond input and output
 _DEVICE_CHUNK_VALUES = 2**26
-_MOST_OFF = SUM_TOLERANCE + 1e-6
-_MOST_INDEPENDENT = 1 + 1e-6
+MAX_SUM_ERROR = SUM_TOLERANCE + 1e-6
+MAX_SCORE = 1 + 1e-6
+_SAMPLE_ROWS = 1000  # enough to tell the layout; every row is then checked against it
+_SAMPLE_VALUES = 2**20
+_USUAL_MEMBERS = 20
 _FLOATS = (np.float64, np.float32, np.float16)
 
 
@@ -37,43 +44,54 @@ class Table(NamedTuple):
     """X as a matrix, with its column names, and the last axis that it had if it was 3-D."""
 
     values: Array
-    names: list[Any] | None
+    names: list[Hashable] | None
     depth: int | None
 
     @property
-    def flat_names(self) -> list[Any] | None:
+    def flat_names(self) -> list[Hashable] | None:
         """The column names, with several levels joined as in ``member__label``."""
         if self.names is None:
             return None
         return ["__".join(map(str, n)) if isinstance(n, tuple) else n for n in self.names]
+
+    def sample(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of some evenly spaced rows, and those rows in float64."""
+        count = np.clip(_SAMPLE_VALUES // self.values.shape[1], 5, _SAMPLE_ROWS)
+        rows = np.unique(np.linspace(0, len(self.values) - 1, count).astype(int))
+        return rows, to_numpy(as_float(self.values[rows])).astype(np.float64)
+
+    def check_range(self, whom: str) -> None:
+        """Refuse negative and infinite values, whatever the layout."""
+        step = max(1, _CHUNK_VALUES // self.values.shape[1])
+        for start in range(0, len(self.values), step):
+            chunk = to_numpy(as_float(self.values[start : start + step]))
+            if (invalid := (chunk < 0) | (chunk == np.inf)).any():
+                row, column = np.argwhere(invalid)[0]
+                where = f"row {start + row}, column {column} of X"
+                raise _range_error(float(chunk[row, column]), where, whom)
+
+    def warn_if_members_first(self) -> None:
+        """Warn if a 3-D table has few rows and many members, as if those axes were swapped."""
+        n_rows, n_members = len(self.values), self.values.shape[1] // (self.depth or 1)
+        if self.depth and 1 < n_rows <= _USUAL_MEMBERS < n_members:
+            warn(
+                f"X is read as {n_rows} rows of {n_members} members. If it holds {n_rows} members, "
+                "stack them with np.stack(..., axis=1)."
+            )
 
 
 class Chunk(NamedTuple):
     """Consecutive rows of a table."""
 
     rows: slice
-    members: Any  # a (rows, labels) array each: in a list, or stacked in one array
+    members: Blocks
     weights: Array  # (rows, members), or (1, members) when no member abstains
 
 
-class Rows(NamedTuple):
-    """Labelled rows to learn from, in float64 on the host."""
-
-    members: Any  # as in a chunk
-    weights: np.ndarray  # (rows, members)
-    truth: Any
-
-    def take(self, rows: Any) -> Rows:
-        """Some of the rows."""
-        stacked = isinstance(self.members, np.ndarray)
-        members = self.members[:, rows] if stacked else [own[rows] for own in self.members]
-        return Rows(members, self.weights[rows], self.truth.take(rows))
-
-
-def as_blocks(members: Any, sizes: list[int]) -> tuple[list[Array], bool]:
+def as_blocks(members: Sequence[Array], sizes: list[int]) -> tuple[list[Array], bool]:
     """A list of members' outputs as matrices of one type, and whether each was a single row."""
     blocks = (
-        [as_numbers("members", own) for own in members] if isinstance(members, list | tuple) else []
+        [as_numbers("members", x) for x in members] if isinstance(members, list | tuple) else []
     )
     shapes = [tuple(block.shape) for block in blocks]
     rows = shapes[0][:-1] if shapes else ()
@@ -86,7 +104,7 @@ def as_blocks(members: Any, sizes: list[int]) -> tuple[list[Array], bool]:
     return to_one_type([block.reshape(-1, block.shape[-1]) for block in blocks]), not rows
 
 
-def as_table(X: Any, estimator: Any) -> Table:
+def as_table(X: Any, estimator: BaseEstimator) -> Table:
     """`X` as a table. Tensors stay tensors, and a memory map is not loaded."""
     if isinstance(X, list | tuple) and X and all(getattr(x, "ndim", 0) == 2 for x in X):
         raise ValueError(
@@ -118,7 +136,7 @@ def as_table(X: Any, estimator: Any) -> Table:
     return Table(X.reshape(len(X), -1), names, X.shape[2] if X.ndim == 3 else None)
 
 
-def _as_array(X: Any, given: Any, estimator: Any) -> np.ndarray:
+def _as_array(X: Any, given: Any, estimator: BaseEstimator) -> np.ndarray:
     try:
         return check_array(
             X, dtype=list(_FLOATS), ensure_all_finite=False, allow_nd=True, estimator=estimator
@@ -131,17 +149,6 @@ def _as_array(X: Any, given: Any, estimator: Any) -> np.ndarray:
             ) from error
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"X can't be read as a table of members' probabilities. {error}") from error
-
-
-def check_range(values: Array, whom: str) -> None:
-    """Refuse negative and infinite values in a table whose layout is not known."""
-    step = max(1, _CHUNK_VALUES // values.shape[1])
-    for start in range(0, len(values), step):
-        chunk = to_numpy(as_float(values[start : start + step]))
-        if (invalid := (chunk < 0) | (chunk == np.inf)).any():
-            row, column = np.argwhere(invalid)[0]
-            where = f"row {start + row}, column {column} of X"
-            raise _range_error(float(chunk[row, column]), where, whom)
 
 
 def _range_error(value: float, where: str, whom: str) -> ValueError:
@@ -164,71 +171,60 @@ def _range_error(value: float, where: str, whom: str) -> ValueError:
 
 
 class Reader(NamedTuple):
-    """How a fitted combiner reads a table."""
+    """Splits a table into the members' validated blocks."""
 
     columns: Sequence[np.ndarray]
-    names: Sequence[Any]
+    names: Sequence[Hashable]
     weights: np.ndarray
     kinds: Sequence[Kind]
     uniform: bool  # whether the members are of one size and kind, and follow one another
-    whom: str
-    device: Any = None  # where to move each chunk before it is read
+    whom: str  # the estimator's name, for errors
+    device: Device | None = None  # where to move each chunk before it is read
 
     def chunks(self, values: Array, row_size: int = 1) -> Iterator[Chunk]:
-        """The table, a bounded number of rows at a time. A row makes `row_size` values later."""
+        """Yield a bounded number of rows at a time. A row expands to `row_size` values later."""
         on_host = self.device is None and not getattr(values, "is_cuda", False)
         most = _CHUNK_VALUES if on_host else _DEVICE_CHUNK_VALUES
         step = max(1, most // max(values.shape[1], row_size))
         for start in range(0, len(values), step):
-            chunk = self._placed(values[start : start + step])
+            chunk = self._to_device(values[start : start + step])
             if self.uniform:
                 stack = chunk.reshape(len(chunk), len(self.columns), -1).swapaxes(0, 1)
-                if (members := _if_regular(stack, self.kinds[0])) is not None:
+                if (members := _if_valid(stack, self.kinds[0])) is not None:
                     weights = as_type(self.weights[None], chunk)
                     yield Chunk(slice(start, start + len(chunk)), members, weights)
                     continue
-            yield self.read([_block(chunk, own) for own in self.columns], start)
+            yield self.read([_block(chunk, columns) for columns in self.columns], start)
 
     def read(self, blocks: Sequence[Array], start: int = 0) -> Chunk:
         """The chunk with these (rows, labels) blocks, one for each member."""
-        read = [self._member(self._placed(b), index, start) for index, b in enumerate(blocks)]
+        read = [self._member(self._to_device(b), index, start) for index, b in enumerate(blocks)]
         weights = as_type(self._weights([absent for _, absent in read], start), read[0][0])
         return Chunk(slice(start, start + len(blocks[0])), [block for block, _ in read], weights)
 
-    def labelled(self, values: Array, truth: Any) -> Rows:
-        """The whole table."""
-        chunks = list(self._replace(device=None).chunks(to_numpy(as_float(values))))
-        members = [
-            np.concatenate([chunk.members[index] for chunk in chunks], dtype=np.float64)
-            for index in range(len(self.columns))
-        ]
-        weights = [np.broadcast_to(c.weights, (len(c.members[0]), len(members))) for c in chunks]
-        stacked = np.stack(members) if self.uniform else members
-        return Rows(stacked, np.concatenate(weights, dtype=np.float64), truth)
-
-    def _placed(self, values: Array) -> Array:
+    def _to_device(self, values: Array) -> Array:
         return as_float(values if self.device is None else to_tensor(values).to(self.device))
 
     def _member(self, block: Array, index: int, start: int) -> tuple[Array, np.ndarray]:
         """A member's checked rows, and for each row whether it abstains."""
         kind = self.kinds[index]
-        if (checked := _if_regular(block, kind)) is not None:
+        if (checked := _if_valid(block, kind)) is not None:
             return checked, np.zeros(len(block), dtype=bool)
         found = to_numpy(block)
         absent = np.isnan(found).all(axis=1) & (kind != "scores")
-        most = _MOST_INDEPENDENT if kind == "independent" else np.finfo(found.dtype).max
+        most = MAX_SCORE if kind == "independent" else np.finfo(found.dtype).max
         invalid = ~((found >= 0) & (found <= most) | absent[:, None])
         who = title(index, self.names[index])
         if invalid.any():
             row, column = np.argwhere(invalid)[0]
             raise _range_error(float(found[row, column]), f"row {start + row} of {who}", self.whom)
         sums = found.sum(axis=1)
-        if kind == "distribution" and (odd := np.abs(sums - 1) > _MOST_OFF).any():
+        if kind == "distribution" and (odd := np.abs(sums - 1) > MAX_SUM_ERROR).any():
             row = np.argmax(odd)
             binary = " A binary model needs both of its columns, 1 - p and p."
             raise ValueError(
                 f"Row {start + row} of {who} sums to {sums[row]:.4g}, not 1, with the layout of X "
-                f"read as member_sizes={[len(own) for own in self.columns]}."
+                f"read as member_sizes={list(map(len, self.columns))}."
                 f"{percent_hint(sums[row])} {LAYOUT_HINT}{binary if found.shape[1] <= 2 else ''}"
             )
         blank = absent if kind == "independent" else ~(sums > 0)
@@ -253,14 +249,14 @@ def _block(chunk: Array, columns: np.ndarray) -> Array:
     return chunk[:, columns[0] : columns[-1] + 1] if adjacent else chunk[:, columns]
 
 
-def _if_regular(values: Array, kind: Kind) -> Array | None:
-    """The rows as they are combined, unless one is wrong or abstains. NaN fails every test."""
+def _if_valid(values: Array, kind: Kind) -> Array | None:
+    """The normalised rows, or None if any is invalid or abstains. NaN fails every comparison."""
     if kind == "independent":
-        return values if (values.min() >= 0) & (values.max() <= _MOST_INDEPENDENT) else None
+        return values if (values.min() >= 0) & (values.max() <= MAX_SCORE) else None
     sums = _row_sums(values)
     least, most = sums.min(), sums.max()
     if kind == "distribution":
-        regular = (least >= 1 - _MOST_OFF) & (most <= 1 + _MOST_OFF)
+        regular = (least >= 1 - MAX_SUM_ERROR) & (most <= 1 + MAX_SUM_ERROR)
     else:
         regular = (least > 0) & (most < np.inf)
     return values / sums[..., None] if regular & (values.min() >= 0) else None

@@ -1,60 +1,95 @@
-"""The labels that `fit` is given."""
+"""Check `y` and `sample_weight`, and pair them with the rows of the table."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy import sparse
+from sklearn.base import BaseEstimator
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
+from skens._utils._typing import Array, ArrayLike
 from skens._utils._warnings import warn
 from skens.combine import _labels
-from skens.combine._table import Table
+from skens.combine._table import Blocks, Reader, Table
 from skens.costs._names import is_missing
-from skens.transport._arrays import to_numpy
+from skens.transport._arrays import as_float, to_numpy
 from skens.transport._inputs import as_numbers
 
 FOLDS = 5
 
 
 class Targets(NamedTuple):
-    """`y`, checked, and the rows' weights."""
+    """A validated `y` with its sample weights."""
 
-    y: np.ndarray  # a label for each row, or an indicator matrix
+    values: np.ndarray  # a label for each row, or an indicator matrix
     weights: np.ndarray
-    names: list[Any] | None = None  # of an indicator's columns
+    names: list[Hashable] | None = None  # of an indicator's columns
 
     @property
     def is_indicator(self) -> bool:
         """Whether a row may have several labels."""
-        return self.y.ndim == 2
+        return self.values.ndim == 2
 
-    def labels(self) -> list[Any]:
-        """The labels that it names."""
-        return list(self.names or ()) if self.is_indicator else list(np.unique(self.y))
+    def labels(self) -> list[Hashable]:
+        """The distinct labels, or the names of the indicator columns."""
+        return list(self.names or ()) if self.is_indicator else list(np.unique(self.values))
 
-    def coded(self, targets: np.ndarray) -> Targets:
+    def encode(self, targets: np.ndarray) -> Targets:
         """The same rows, with each label replaced by its position among `targets`."""
         if self.is_indicator:
-            return self._replace(y=self.y.astype(np.float64))
-        seen, codes = np.unique(self.y, return_inverse=True)
-        return self._replace(y=_labels.positions(list(seen), list(targets))[codes])
+            return self._replace(values=self.values.astype(np.float64))
+        seen, codes = np.unique(self.values, return_inverse=True)
+        return self._replace(values=_labels.positions(list(seen), list(targets))[codes])
 
     def folds(self) -> list[np.ndarray]:
-        """Up to five parts of the rows, over which each label is spread evenly."""
-        order = np.arange(len(self.y)) if self.is_indicator else np.argsort(self.y, kind="stable")
+        """The row indices of up to five stratified folds."""
+        order = (
+            np.arange(len(self.values))
+            if self.is_indicator
+            else np.argsort(self.values, kind="stable")
+        )
         return [order[fold::FOLDS] for fold in range(min(FOLDS, len(order)))]
 
-    def take(self, rows: Any) -> Targets:
-        """Some of the rows."""
-        return self._replace(y=self.y[rows], weights=self.weights[rows])
+    def take(self, rows: np.ndarray) -> Targets:
+        """The targets of the given rows."""
+        return self._replace(values=self.values[rows], weights=self.weights[rows])
 
 
-def read_targets(y: Any, sample_weight: Any, table: Table, estimator: Any) -> Targets | None:
-    """The checked labels, or None if there are none."""
+class LabelledRows(NamedTuple):
+    """A whole table with its encoded targets, as NumPy arrays of float64."""
+
+    members: Blocks
+    weights: np.ndarray  # the members' weights, of shape (n_samples, n_members)
+    y_true: Targets
+
+    @classmethod
+    def read(cls, reader: Reader, values: Array, y_true: Targets) -> LabelledRows:
+        """Read all chunks of `values`."""
+        chunks = list(reader._replace(device=None).chunks(to_numpy(as_float(values))))
+        members = [
+            np.concatenate([chunk.members[index] for chunk in chunks], dtype=np.float64)
+            for index in range(len(reader.columns))
+        ]
+        weights = [np.broadcast_to(c.weights, (len(c.members[0]), len(members))) for c in chunks]
+        blocks = np.stack(members) if reader.uniform else members
+        return cls(blocks, np.concatenate(weights, dtype=np.float64), y_true)
+
+    def take(self, rows: np.ndarray) -> LabelledRows:
+        """The given rows."""
+        stacked = isinstance(self.members, np.ndarray)
+        members = self.members[:, rows] if stacked else [block[rows] for block in self.members]
+        return LabelledRows(members, self.weights[rows], self.y_true.take(rows))
+
+
+def read_targets(
+    y: Any, sample_weight: ArrayLike | None, table: Table, estimator: BaseEstimator | str
+) -> Targets | None:
+    """Validate `y` and `sample_weight` against the table. Without `y`, return None."""
     if y is None:
         if sample_weight is not None:
             raise ValueError("sample_weight is given, but y is not. Give both, or neither.")
@@ -73,7 +108,7 @@ def read_targets(y: Any, sample_weight: Any, table: Table, estimator: Any) -> Ta
             )
     else:
         y = column_or_1d(y, warn=True)
-        # Twice over, or it warns of more labels than half the rows, as is usual with words.
+        # Tiled, or it warns when there are more classes than half the rows, as with words.
         check_classification_targets(np.tile(y, 2))
     if len(y) != len(table.values):
         axes = " A 3-D X has the axes (samples, members, labels)." if table.depth else ""
@@ -85,7 +120,7 @@ def read_targets(y: Any, sample_weight: Any, table: Table, estimator: Any) -> Ta
 
 
 def _check_labels(y: Any) -> None:
-    """Name the faults that NumPy would hide by making text of them, or fail to sort."""
+    """Refuse missing or mixed labels, which NumPy would turn into text or fail to sort."""
     if getattr(getattr(y, "dtype", None), "kind", "O") != "O" and len(y.shape):
         return
     labels = np.asarray(y, dtype=object)
@@ -100,34 +135,30 @@ def _check_labels(y: Any) -> None:
 
 def warn_if_reordered(X: Any, y: Any) -> None:
     """Warn if X and y have the same rows by their pandas indexes, but in another order."""
-    own, other = (each.index if hasattr(each, "iloc") else None for each in (X, y))
-    if own is None or other is None or len(own) != len(other) or own.equals(other):
+    x_index, y_index = (each.index if hasattr(each, "iloc") else None for each in (X, y))
+    if (
+        x_index is None
+        or y_index is None
+        or len(x_index) != len(y_index)
+        or x_index.equals(y_index)
+    ):
         return
-    if own.is_unique and other.is_unique and own.isin(other).all():
+    if x_index.is_unique and y_index.is_unique and x_index.isin(y_index).all():
         warn(
             "y has the index of X in another order, but rows are matched by position. Give "
             "y.loc[X.index]; or y.to_numpy(), if the positions are right."
         )
 
 
-def warn_of_one_class(truth: Targets) -> None:
-    """Warn if there is nothing in the rows that count to tell labels apart by."""
-    if len(np.unique(truth.y[truth.weights > 0])) == 1:
-        warn(
-            "y holds only one class, so what is learned from it favours that class on every row. "
-            "Give rows of several classes, or leave tune and learn_cost out."
-        )
-
-
 def _holds_lists(y: Any) -> bool:
-    """Whether the rows of `y` are collections of labels, and no indicators."""
+    """Whether the rows of `y` are collections of labels, rather than indicators."""
     if not (isinstance(y, list | tuple) or getattr(y, "dtype", None) == object) or not len(y):  # noqa: E721
         return False
     lengths = {len(row) if isinstance(row, list | tuple | set) else None for row in y}
     return None not in lengths and len(lengths) > 1
 
 
-def _checked_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+def _checked_weights(sample_weight: ArrayLike | None, n_rows: int) -> np.ndarray:
     if sample_weight is None:
         return np.ones(n_rows)
     weights = to_numpy(as_numbers("sample_weight", sample_weight)).astype(np.float64)

@@ -1,227 +1,150 @@
-"""A fitted combiner as a module."""
+"""A fitted combiner as a torch module: its `Pooling`, with buffers in place of the arrays."""
 
 from __future__ import annotations
 
 import copy
-import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator
 from torch import nn
 
-from skens._export._barycenter import Barycenter
-from skens._export._kernels import hold
-from skens._export._parts import Part, check_not_overridden, check_width, laid_out, refusal
+from skens._export._barycenter import BarycenterModule
+from skens._export._kernels import kernel_module
+from skens._export._parts import Part, check_not_overridden, check_width, refusal
 from skens._utils._checks import first_line
-from skens.combine import WassersteinCombiner
-from skens.combine._base import BaseCombiner
-from skens.combine._means import _Mean
-from skens.combine._pooling import Combined, Pooling
-from skens.combine._table import _MOST_INDEPENDENT, _MOST_OFF, Chunk, Kind
+from skens._utils._typing import Array
+from skens.combine._pooling import Pooling
+from skens.combine._table import MAX_SCORE, MAX_SUM_ERROR, Blocks, Kind
 from skens.transport._arrays import backend_of
 
-_AROUND_COMBINE = (
-    *("transform", "_transform", "_probabilities", "_checked", "_reader", "_collect"),
-    *("_scores", "_logits", "_prepared"),
-)
-_ON_THE_BACKEND = "Make the change in _combine, with operators and POT's backend (ot.backend) only"
+_NOT_EXPORTED = ("transform", "_transform", "_probabilities", "_checked", "_reader", "_collect")
+_FIX = "Make the change in pool, with operators and POT's backend (ot.backend) only"
 
 
-class _Arrays(Part):
-    """A dict of arrays as buffers, with as much of a dict's interface as `Pooling` uses."""
+def combiner_module(combiner: BaseEstimator, *, probabilities: bool) -> CombinerModule:
+    """A module for `predict_proba`, or else for `transform`. A subclass is tried on random rows."""
+    check_not_overridden(combiner, [*_NOT_EXPORTED, *["predict_proba"] * probabilities], _FIX)
+    module = CombinerModule(combiner, probabilities=probabilities)
+    if _is_builtin(combiner):
+        return module
+    rng, table = np.random.default_rng(0), np.empty((5, sum(module.sizes)))
+    for columns in combiner._columns:
+        table[:, columns] = rng.dirichlet(np.ones(len(columns)), len(table))
+    expected = (combiner._probabilities if probabilities else combiner._transform)(table)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():  # so that NumPy's functions fail
+            found = module(torch.tensor(table, requires_grad=True)).detach().numpy()
+    except Exception as error:
+        raise refusal(combiner, f"it fails on tensors ({first_line(error)})", _FIX) from error
+    if not np.allclose(found, expected, rtol=0, atol=1e-6):
+        raise refusal(combiner, "it gives another result on tensors", _FIX)
+    return module
 
-    def __init__(self, arrays: dict[Any, Any]) -> None:
-        super().__init__(**{str(key): values for key, values in arrays.items()})
-        self.keys = tuple(arrays)
 
-    def __getitem__(self, key: Any) -> Any:
-        return getattr(self, str(key))
+class CombinerModule(Part):
+    """Maps the members' table to a combiner's scores. Rows that the combiner refuses give NaN."""
 
-    def get(self, key: Any) -> Any:
-        return self[key] if key in self.keys else None
-
-    def items(self) -> list[tuple[Any, Any]]:
-        return [(key, self[key]) for key in self.keys]
-
-
-class Combiner(Part):
-    """From the members' table to a combiner's scores. A row that it would refuse gives NaN.
-
-    It stands in for the combiner in `Pooling`'s own methods, which calibrate around `_combine`.
-    """
-
-    _prepared, _logits, _scores = Pooling._prepared, Pooling._logits, Pooling._scores
-    _known = ()  # `_combine` fills in what a member lacks
-
-    def __init__(self, combiner: Any, *, probabilities: bool) -> None:
-        methods = [*_AROUND_COMBINE, *["predict_proba"] * probabilities]
-        check_not_overridden(combiner, methods, _ON_THE_BACKEND)
-        columns = np.concatenate(combiner._columns)
+    def __init__(self, combiner: BaseEstimator, *, probabilities: bool) -> None:
+        pooling, columns = combiner._pooling(), np.concatenate(combiner._columns)
+        in_order = (columns == np.arange(len(columns))).all()
         super().__init__(
-            weights=combiner.weights_,
-            columns=columns if (columns != np.arange(len(columns))).any() else None,
-            order=combiner._order,
-            places=_places(combiner),
+            weights=combiner.weights_, columns=None if in_order else columns, order=pooling.order
         )
         self.name, self.sizes = type(combiner).__name__, list(map(int, combiner.member_sizes_))
-        self._kinds, self._exclusive = list(combiner._kinds), combiner._exclusive
-        self.uniform = len(set(self.sizes)) == len(set(self._kinds)) == 1
-        self.cuts = probabilities and not self._exclusive
-        self.filled = [index for index, own in enumerate(combiner._known) if own is not None]
-        self._tables = _Arrays(combiner._tables) if combiner._tables else None
-        self.calibration_ = combiner.calibration_ and _Arrays(dict(combiner.calibration_))
-        if self.calibration_ is not None and not self.uniform:  # else each would be a scalar
-            self.calibration_.floors = self.calibration_.floors[:, None]
+        self.kinds, self.exclusive = list(pooling.kinds), pooling.exclusive
+        self.uniform = len(set(self.sizes)) == len(set(self.kinds)) == 1
+        self.clips = probabilities and not self.exclusive
+        self.attribute_tables = _BufferDict(pooling.attribute_tables)
+        self.fill_columns = _BufferDict(pooling.fill_columns)
+        self.calibration = _BufferDict(pooling.calibration or {})
+        if pooling.calibration and not self.uniform:  # else each floor would be a scalar
+            self.calibration.floors = self.calibration.floors[:, None]
 
-        pooling = type(combiner)._combine
-        self.is_mean = pooling is _Mean._combine
-        solves = isinstance(combiner, WassersteinCombiner)
-        self.barycenter = Barycenter(combiner._solver()) if solves else None
-        self.is_barycenter = pooling is WassersteinCombiner._combine
-        kernels = list({id(k): k for k in combiner.kernels_ if k is not None}.values())
-        self.kernels = nn.ModuleList(hold(kernel, logs=not self.is_mean) for kernel in kernels)
-        self.sharing = [[i for i, k in enumerate(combiner.kernels_) if k is own] for own in kernels]
-        self.formulas = None if self.is_barycenter else _without_matrices(combiner)
+        solver = pooling.barycenter and pooling.barycenter.solver(pooling.kernels)
+        self.barycenter: Any = solver and BarycenterModule(solver)
+        distinct = {id(kernel): kernel for kernel in pooling.kernels if kernel is not None}
+        self.kernels = nn.ModuleList(kernel_module(k, logs=bool(solver)) for k in distinct.values())
+        self.kernel_index = [k and list(distinct).index(id(k)) for k in pooling.kernels]
+
+        # A copy of the estimator, for the sake of its methods. Only a subclass may need the costs.
+        light = copy.copy(combiner)
+        unused = ["calibration_", "_tables", *["cost", "kernel", "costs_"] * _is_builtin(combiner)]
+        vars(light).update(dict.fromkeys(unused), kernels_=self.kernel_index)
+        methods = copy.deepcopy(light)._pooling()
+        self.pool, self.override = methods.pool, methods.override
         backend_of(self.weights)  # POT makes its backend once, which must not be under a tracer
 
     def forward(self, table: torch.Tensor) -> torch.Tensor:
         """The scores, for a table of shape (rows, columns) or (rows, members, labels)."""
+        members, present, valid = self._read(table)
+        weights = torch.where(present, self.widened(self.weights), 0.0)
+        anyone = weights.sum(1, keepdim=True) > 0
+        weights = torch.where(anyone, weights, 1.0)
+        scores = self._pooling().scores(members, weights / weights.sum(1, keepdim=True)).scores
+        scores = scores.clamp(max=1.0) if self.clips else scores
+        return torch.where(anyone & valid.all(1, keepdim=True), scores, torch.nan)
+
+    def _read(self, table: torch.Tensor) -> tuple[Blocks, torch.Tensor, torch.Tensor]:
         if table.ndim == 3 and set(self.sizes) == {table.shape[2]}:
             table = table.flatten(1)
         check_width(table, sum(self.sizes))
         table = self.widened(table if self.columns is None else table.index_select(1, self.columns))
-        members: Any
         if self.uniform:
             blocks = table.reshape(-1, len(self.sizes), self.sizes[0])
-            members, present, valid = _read(blocks, self._kinds[0])
-            members = members.transpose(0, 1)
-        else:
-            read = list(map(_read, table[:, None].split(self.sizes, dim=2), self._kinds))
-            members = [own[0][:, 0] for own in read]
-            present, valid = (torch.cat([own[at] for own in read], dim=1) for at in (1, 2))
-        weights = torch.where(present, self.widened(self.weights), 0.0)
-        anyone = weights.sum(1, keepdim=True) > 0
-        weights = torch.where(anyone, weights, 1.0)
-        chunk = Chunk(slice(None), members, weights / weights.sum(1, keepdim=True))
-        scores = self._scores(chunk).scores  # type: ignore[misc]
-        scores = scores if self.order is None else scores.index_select(1, self.order)
-        scores = scores.clamp(max=1.0) if self.cuts else scores
-        return torch.where(anyone & valid.all(1, keepdim=True), scores, torch.nan)
+            proba, present, valid = _read_blocks(blocks, self.kinds[0])
+            return proba.transpose(0, 1), present, valid
+        read = list(map(_read_blocks, table[:, None].split(self.sizes, dim=2), self.kinds))
+        present, valid = (torch.cat([member[at] for member in read], dim=1) for at in (1, 2))
+        return [member[0][:, 0] for member in read], present, valid
 
-    def _combine(self, members: Any, weights: torch.Tensor) -> Combined:
-        if self.filled:
-            members = self._fill(members, weights)
-        sharing = [(held(), self.sharing[index]) for index, held in enumerate(self.kernels)]
-        if self.is_barycenter:
-            return Combined(self.barycenter(members, weights, sharing))  # type: ignore[misc]
-        by_member = {index: kernel for kernel, own in sharing for index in own}
-        kernels = [by_member.get(index) for index in range(len(self.sizes))]
-        if self.is_mean:
-            return Combined(_mean(self.formulas, members, weights, kernels))
-        twin: Any = copy.copy(self.formulas)
-        twin.kernels_ = kernels
-        twin._solver = functools.partial(_Solver, self.barycenter, sharing)
-        return twin._combine(members, weights)
-
-    def _fill(self, members: Any, weights: torch.Tensor) -> list[torch.Tensor]:
-        """What `fill_unknown` gives, by gathering."""
-        known = self.places >= 0
-        pairs = zip(self.filled, self.places.clamp(min=0), strict=True)
-        values = torch.stack([members[index].index_select(1, own) for index, own in pairs], dim=1)
-        shares = torch.where(known, weights[:, self.filled, None], 0.0)
-        mass = shares.sum(1, keepdim=True)
-        mean = (shares * values).sum(1, keepdim=True) / torch.where(mass > 0, mass, 1.0)
-        filled = dict(zip(self.filled, torch.where(known, values, mean).unbind(1), strict=True))
-        return [filled.get(index, member) for index, member in enumerate(members)]
+    def _pooling(self) -> Pooling:
+        kernels = [module() for module in self.kernels]
+        return Pooling(
+            kinds=self.kinds,
+            exclusive=self.exclusive,
+            kernels=[None if index is None else kernels[index] for index in self.kernel_index],
+            pool=self.pool,
+            calibration=self.calibration() or None,
+            attribute_tables=self.attribute_tables(),
+            fill_columns=self.fill_columns(),
+            order=self.order,
+            barycenter=self.barycenter,
+            override=self.override,
+        )
 
     def extra_repr(self) -> str:
         """The combiner's name and layout."""
         return f"{self.name}, member_sizes={self.sizes}"
 
 
-class _Solver:
-    """What a subclass of `WassersteinCombiner` finds in place of its solver."""
+class _BufferDict(Part):
+    """Stores a dict of arrays as buffers. Calling it returns them as a dict."""
 
-    def __init__(self, barycenter: Any, sharing: Any) -> None:
-        self.solve = lambda members, weights, *_: (barycenter(members, weights, sharing), True)
+    def __init__(self, arrays: Mapping[Any, Array]) -> None:
+        super().__init__(**{str(key): values for key, values in arrays.items()})
+        self.keys = tuple(arrays)
 
-
-def _places(combiner: BaseCombiner) -> np.ndarray | None:
-    """For each member that is filled in, its column for each target, or -1."""
-    known = [own for own in combiner._known if own is not None]
-    places = np.full((len(known), len(combiner.classes_)), -1)
-    for row, own in zip(places, known, strict=True):
-        row[own] = np.arange(len(own))
-    return places if known else None
+    def forward(self) -> dict[Any, torch.Tensor]:
+        return {key: getattr(self, str(key)) for key in self.keys}
 
 
-def _without_matrices(combiner: BaseCombiner) -> BaseCombiner:
-    """A copy for the sake of its methods. Only a user's may read its parameters."""
-    twin: Any = copy.copy(combiner)
-    unused = ["kernels_", "calibration_", "_tables"]
-    if _is_stock(combiner):
-        unused += ["cost", "kernel", "costs_"]
-    vars(twin).update(dict.fromkeys(unused))
-    return copy.deepcopy(twin)
-
-
-def _is_stock(combiner: BaseCombiner) -> bool:
+def _is_builtin(combiner: BaseEstimator) -> bool:
     return type(combiner).__module__.startswith("skens.")
 
 
-def _read(blocks: torch.Tensor, kind: Kind) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """`Reader`'s rules: the rows as they are combined, which are present, and which are valid."""
+def _read_blocks(blocks: torch.Tensor, kind: Kind) -> tuple[torch.Tensor, ...]:
+    """`Reader`'s checks without branches: the normalised blocks, and masks of present and valid."""
     sums = blocks.sum(2)
-    valid = (blocks >= 0).all(2) & (sums < torch.inf)
+    present = (blocks >= 0).all(2) & (sums < torch.inf)
     if kind == "independent":
-        valid = valid & (blocks <= _MOST_INDEPENDENT).all(2)
-    elif kind == "distribution":
-        valid = valid & ((sums - 1).abs() <= _MOST_OFF)
-    rows = torch.where(
-        (valid if kind == "independent" else valid & (sums > 0))[..., None], blocks, 0.5
-    )
-    rows = rows if kind == "independent" else rows / rows.sum(2, keepdim=True)
-    return rows, valid, valid if kind == "scores" else valid | blocks.isnan().all(2)
-
-
-def _mean(mean: Any, members: Any, weights: torch.Tensor, kernels: list[Any]) -> torch.Tensor:
-    """`_Mean._combine`, for weights that differ by row, with like members in one pass."""
-    lead = kernels[0]
-    if isinstance(members, list) or any(kernel is not lead for kernel in kernels):
-        pairs = zip(members, kernels, strict=True)
-        terms = torch.stack([_term(mean, proba, kernel) for proba, kernel in pairs])
+        present = present & (blocks <= MAX_SCORE).all(2)
+        proba = torch.where(present[..., None], blocks, 0.5)
     else:
-        rows = laid_out(members.transpose(0, 1)).flatten(0, 1)
-        terms = _term(mean, rows, lead)
-        terms = terms.reshape(-1, members.shape[0], terms.shape[1]).transpose(0, 1)
-    scores = mean._finish((weights.T[..., None] * terms).sum(0))
-    if not mean._exclusive:
-        return scores
-    scores = torch.where(scores.sum(1, keepdim=True) == 0, 1.0, scores)
-    return scores / scores.sum(1, keepdim=True)
-
-
-def _term(mean: Any, proba: torch.Tensor, kernel: Any) -> torch.Tensor:
-    carried = proba if kernel is None else kernel.apply_transposed(proba.T).T
-    return mean._term(carried, carried=kernel is not None)
-
-
-def combiner_module(combiner: BaseCombiner, *, probabilities: bool) -> Combiner:
-    """What `predict_proba` gives, or else `transform`. A user's subclass is tried on some rows."""
-    module = Combiner(combiner, probabilities=probabilities)
-    if _is_stock(combiner):
-        return module
-    rng, table = np.random.default_rng(0), np.empty((5, sum(module.sizes)))
-    for own in combiner._columns:
-        table[:, own] = rng.dirichlet(np.ones(len(own)), len(table))
-    expected = (combiner._probabilities if probabilities else combiner._transform)(table)
-    try:
-        with torch.inference_mode(False), torch.enable_grad():  # which NumPy's functions refuse
-            found = module(torch.tensor(table, requires_grad=True)).detach().numpy()
-    except Exception as error:
-        why = f"it fails on tensors ({first_line(error)})"
-        raise refusal(combiner, why, _ON_THE_BACKEND) from error
-    if not np.allclose(found, expected, rtol=0, atol=1e-6):
-        raise refusal(combiner, "it gives another result on tensors", _ON_THE_BACKEND)
-    return module
+        if kind == "distribution":
+            present = present & ((sums - 1).abs() <= MAX_SUM_ERROR)
+        proba = torch.where((present & (sums > 0))[..., None], blocks, 0.5)
+        proba = proba / proba.sum(2, keepdim=True)
+    return proba, present, present if kind == "scores" else present | blocks.isnan().all(2)

@@ -143,11 +143,11 @@ def good_arguments(name):
     return GOOD.get(name, GOOD.get(name.rpartition(".")[2], {}))
 
 
-def own_names(cls):
-    """What a class offers without an underscore, but for what scikit-learn gives it."""
+def public_names(cls):
+    """A class's public methods and properties, except those that scikit-learn gives it."""
     ours = [vars(base) for base in cls.__mro__ if base.__module__.startswith("skens")]
     names = {name for each in ours for name in each if not name.startswith(("_", "set_"))}
-    return sorted(names - {"fit_transform"})
+    return sorted(names - {"fit_transform", *getattr(cls, "__dataclass_fields__", ())})
 
 
 def public_calls():
@@ -159,8 +159,9 @@ def public_calls():
                 made = exported(**good_arguments(name))
                 made = made.fit(X, Y) if package is combine else made
                 made = exported(C if exported is Cost else K, L) if package is costs else made
-                for method in own_names(exported):
-                    if callable(getattr(made, method)):
+                for method in public_names(exported):
+                    # pool is a hook, which is only given what the combiner has checked.
+                    if callable(getattr(made, method)) and method != "pool":
                         yield f"{name}.{method}", getattr(made, method)
 
 
@@ -191,11 +192,11 @@ def test_a_bad_value_is_refused_by_name(name, parameter):
 
 def test_the_public_surface():
     products = ["apply", "apply_transposed", "log_apply", "log_apply_transposed"]
-    assert own_names(transport.Kernel) == [*products, "shape", "to"]
+    assert public_names(transport.Kernel) == [*products, "shape", "to"]
     for cls in (DenseKernel, SparseKernel):
-        assert set(own_names(cls)) == {*own_names(transport.Kernel), "from_cost"}
+        assert set(public_names(cls)) == {*public_names(transport.Kernel), "from_cost"}
     for cls in (Cost, Similarity, costs.AttributeTable):
-        assert own_names(cls) == [
+        assert public_names(cls) == [
             "for_labels",
             "is_sparse",
             "shape",
@@ -203,9 +204,9 @@ def test_the_public_surface():
             "to_kernel",
             "to_numpy",
         ]
-    methods = "combine fit get_feature_names_out predict predict_proba score to_torch transform"
+    methods = "combine fit get_feature_names_out pool predict predict_proba score to_torch"
     for name in combine.__all__:
-        assert own_names(CALLS[name]) == [*methods.split(), "transport_plans"]
+        assert public_names(CALLS[name]) == [*methods.split(), "transform", "transport_plans"]
         fitted = CALLS[name]().fit(X)
         for attribute in vars(fitted):
             assert attribute.startswith("_") or f"{attribute} : " in fitted.__doc__

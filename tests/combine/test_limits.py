@@ -24,8 +24,7 @@ import json, resource, sys
 import numpy as np
 from scipy import sparse
 from skens import ArithmeticCombiner, WassersteinCombiner, costs
-from skens._utils._memory import _PROC
-from skens._utils._memory import _counters
+from skens._utils._memory import _PROC, _read_counters
 from skens.transport import DenseKernel, barycenter
 
 def table(n_rows, n_labels):
@@ -66,7 +65,8 @@ CALLS["fits"]()  # the libraries take their buffers
 found = {}
 for kind, used in (("RLIMIT_AS", "VmSize"), ("RLIMIT_DATA", "VmData")):
     before = resource.getrlimit(limit := getattr(resource, kind))
-    resource.setrlimit(limit, (_counters(_PROC / "self/status")[used] + 200 * 10**6, before[1]))
+    size = _read_counters(_PROC / "self/status")[used]
+    resource.setrlimit(limit, (size + 200 * 10**6, before[1]))
     for name, call in CALLS.items():
         try:
             call()

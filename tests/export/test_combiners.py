@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.special import softmax
 
 from skens import ArithmeticCombiner, GeometricCombiner, MajorityCombiner, WassersteinCombiner
-from skens.combine._means import _Mean
+from skens.base import BaseCombiner
 from skens.costs import AttributeTable, Cost
 from skens.transport import DenseKernel, SparseKernel
 from tests.export.common import assert_close, check_eager, check_graph, check_onnx, tensors
@@ -192,9 +192,9 @@ def test_a_large_sparse_kernel_stays_sparse():
     assert sum(held.numel() for held in module.buffers()) < 10 * size
 
 
-class Root(_Mean):
-    def _term(self, proba, *, carried):
-        return get_backend(proba).sqrt(proba)
+class Root(BaseCombiner):
+    def pool(self, proba, weights):
+        return (weights * get_backend(proba).sqrt(proba)).sum(1)
 
 
 class Sharpened(WassersteinCombiner):
@@ -204,9 +204,9 @@ class Sharpened(WassersteinCombiner):
         return combined._replace(scores=squares / squares.sum(1)[:, None])
 
 
-class OnNumpy(_Mean):
-    def _term(self, proba, *, carried):
-        return np.sqrt(proba)
+class OnNumpy(BaseCombiner):
+    def pool(self, proba, weights):
+        return (weights * np.sqrt(proba)).sum(1)
 
 
 class Rounded(ArithmeticCombiner):
