@@ -134,7 +134,7 @@ def _unread(source: Source, X: Any, inputs: Any) -> MemberPredictions:
         list(ensemble._names), ensemble._task, getattr(ensemble, "classes_", None)
     )
     if source.staged:
-        stages = list(ensemble._staged(ensemble.estimators_, ensemble._inputs(inputs)))
+        stages = list(ensemble._staged(inputs))
         panel.given = source.in_target_units(np.stack(stages, axis=1))
         panel.ensemble = Prediction(panel.given[:, -1])
         if source.after or source.whole is not None:

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from skens.combine._base import BaseCombiner
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._boosting import Boosting
-from skens.ensemble._standalone import Standalone
+from skens.ensemble._members import Members
 
 
 class Prediction(NamedTuple):
@@ -74,7 +74,7 @@ class Source(NamedTuple):
     def named(self, values: np.ndarray) -> pd.DataFrame:
         """The ensemble's table with (member, label) columns, in the order of its combiner."""
         ensemble, combiner = self.ensemble, self.combiner
-        members = zip(ensemble._names, ensemble._member_labels(), strict=True)
+        members = zip(ensemble._names, Members(ensemble).labels, strict=True)
         pairs = [(name, label) for name, labels in members for label in labels.tolist()]
         if combiner is not None and not self.after and hasattr(ensemble, "_step_columns"):
             order = ensemble._step_columns  # a frozen combiner has an order of its own
@@ -96,10 +96,10 @@ class Source(NamedTuple):
             return predicted(last, table) if hasattr(last, "predict") else None
         if getattr(ensemble, "_unmet", None) is not None:
             return None
-        if isinstance(ensemble, Standalone):
-            values = ensemble._combine(np.asarray(table))
+        if not ensemble._sums_scores:
+            values = ensemble._aggregation().combine(np.asarray(table))
         else:
-            values = ensemble._in_chunks(ensemble._predict, inputs)
+            values = ensemble._in_chunks(ensemble._aggregation().predict, inputs)
         if not is_classifier(ensemble):
             return Prediction(values)
         return Prediction(values, ensemble._decide(values), ensemble.classes_)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from sklearn.base import BaseEstimator
 from torch import nn
 
-from skens._export._estimators import predictor
+from skens._export._estimators import predict_steps
 from skens._export._parts import Exported
 
 
-def to_torch(estimator: Any) -> nn.Module:
+def to_torch(estimator: BaseEstimator) -> nn.Module:
     """A fitted estimator as one plain torch module, ready for `torch.export` and ONNX.
 
     Parameters
@@ -45,4 +44,4 @@ def to_torch(estimator: Any) -> nn.Module:
     >>> to_torch(pipeline)(torch.tensor(X[[0, 100, 170]], dtype=torch.float32)).argmax(1)
     tensor([0, 1, 2])
     """
-    return Exported(predictor(estimator)).eval()
+    return Exported(predict_steps(estimator)).eval()

@@ -18,6 +18,7 @@ from skens._export._dense import DenseStack, dense_design
 from skens._export._parts import (
     Formula,
     Part,
+    SideBySide,
     check_not_overridden,
     check_width,
     is_recorded,
@@ -35,7 +36,7 @@ _INTO_THE_MODULE = "Move that work into the module's forward"
 
 
 class Nets(Part):
-    """The outputs of like nets' modules, with a first axis of members."""
+    """The outputs of nets with one `group_key`, with a first axis of members."""
 
     def __init__(self, nets: Sequence[NeuralNet]) -> None:
         super().__init__()
@@ -44,12 +45,12 @@ class Nets(Part):
         self.members: Any = DenseStack(modules) if self.stacked else nn.ModuleList(modules)
         self.kinds = getattr(nets[0], "input_kinds_", None)
         self.width = getattr(nets[0], "n_features_in_", None)
-        self.encoding = None  # what tells its encoder from others, if that changes the table
+        self.encoding = None  # the digest of its encoder, unless that leaves the table as it is
         if hasattr(nets[0], "encoder_") and not (encoder := nets[0].encoder_)._passes_through:
             self.width, self.encoding = len(encoder.get_feature_names_out()), encoder._digest
 
     def forward(self, X: Any) -> torch.Tensor:
-        """The outputs, in the type that follows."""
+        """Outputs of shape (n_members, n_rows, n_outputs), in the dtype of the next steps."""
         check_width(X, self.width)
         X = self._cast(X)
         if self.stacked:
@@ -82,12 +83,12 @@ def check_net(net: NeuralNet, methods: Sequence[str] = ()) -> None:
     """Refuse a net that does more to a row than pass it to its module."""
     check_not_overridden(net, [*_BEFORE_THE_OUTPUT, *methods], _INTO_THE_MODULE)
     loader, options = loader_options(net, training=False)
-    for name, own in {
+    for name, customized in {
         "dataset": net.dataset is not Dataset,
         "iterator_valid": loader is not DataLoader,
         "iterator_valid__collate_fn": options.get("collate_fn") is not None,
     }.items():
-        if own:
+        if customized:
             raise refusal(
                 net,
                 f"its {name} may change the rows on their way to the module",
@@ -101,37 +102,38 @@ def encodings(part: nn.Module) -> set[str | None]:
     return {each.encoding for each in part.modules() if isinstance(each, Nets)} or {None}
 
 
-def design(net: NeuralNet) -> Any:
-    """All that nets must share to go through one part."""
-    own = id(net) if callable(net.predict_nonlinearity) else None
+def group_key(net: NeuralNet) -> tuple:
+    """What nets must have in common to be exported by one call to `nets_module`."""
+    unique = id(net) if callable(net.predict_nonlinearity) else None
     module = _module_of(net)
     reading = net.input_kinds_, float_type(module), getattr(net, "n_features_in_", None)
     encoding = net.encoder_._digest if hasattr(net, "encoder_") else None
-    return own, net.head_, reading, encoding, hasattr(net, "target_scale_"), dense_design(module)
+    return unique, net.head_, reading, encoding, hasattr(net, "target_scale_"), dense_design(module)
 
 
-def like_nets(nets: Sequence[NeuralNet], *, scores: bool) -> nn.Module:
-    """The predictions, or the scores, of nets of one `design`, side by side."""
+def nets_module(nets: Sequence[NeuralNet], *, scores: bool) -> nn.Module:
+    """The predictions, or the scores, of nets of one `group_key`, side by side."""
     head, nonlinearity = Head(**nets[0].head_), nets[0].predict_nonlinearity
     steps: list[nn.Module] = [Nets(nets)]
     if callable(nonlinearity) and not scores:
         steps.append(_Nonlinearity(nonlinearity, head))
     else:
-        steps.append(Formula(_read, head, scores))
+        steps.append(Formula(_apply_head, head, scores))
     if hasattr(nets[0], "target_scale_"):
         scale, mean = np.array([[[n.target_scale_], [n.target_mean_]] for n in nets]).swapaxes(0, 1)
         steps.append(Formula(_in_target_units, scale=scale, mean=mean))
-    return nn.Sequential(*steps, Formula(_side_by_side))
+    return nn.Sequential(*steps, Formula(_members_to_columns))
 
 
-def scores_of(nets: Sequence[NeuralNet]) -> list[nn.Module]:
-    """Modules whose outputs, side by side, are the nets' scores."""
+def scores_module(nets: Sequence[NeuralNet]) -> nn.Module:
+    """The scores of any nets, side by side."""
     for net in nets:
         check_net(net)
-    return [like_nets(list(run), scores=True) for _, run in itertools.groupby(nets, design)]
+    groups = itertools.groupby(nets, group_key)
+    return SideBySide(nets_module(list(group), scores=True) for _, group in groups)
 
 
-def _read(output: torch.Tensor, head: Head, scores: bool) -> torch.Tensor:
+def _apply_head(output: torch.Tensor, head: Head, scores: bool) -> torch.Tensor:
     if head.link == "softmax":  # the head's own bound is too small a number for ONNX
         output = output.maximum(output.new_tensor([torch.finfo(output.dtype).tiny]))
     values = head._replace(flat=False).scores(output)
@@ -142,7 +144,7 @@ def _in_target_units(values: torch.Tensor, scale: torch.Tensor, mean: torch.Tens
     return values * scale + mean
 
 
-def _side_by_side(values: torch.Tensor) -> torch.Tensor:
+def _members_to_columns(values: torch.Tensor) -> torch.Tensor:
     return laid_out(values.transpose(0, 1)).flatten(1)
 
 

@@ -68,9 +68,9 @@ class SideBySide(nn.ModuleList):
     """The columns of several modules, for one input."""
 
     def forward(self, X: Any) -> torch.Tensor:
-        """A matrix."""
+        """The outputs of all modules, concatenated along the columns."""
         blocks = [part(X) for part in self]
-        return torch.cat([own[:, None] if own.ndim == 1 else own for own in blocks], dim=1)
+        return torch.cat([x[:, None] if x.ndim == 1 else x for x in blocks], dim=1)
 
 
 class Exported(Part):
@@ -97,6 +97,23 @@ class Exported(Part):
             )
         wide = any(tensor.dtype == torch.float64 for tensor in tensors)
         return self.steps(X).to(torch.float64 if wide else self.like.dtype)
+
+
+def mean_of_blocks(table: torch.Tensor, count: int) -> torch.Tensor:
+    """The mean of `count` equally wide blocks of columns, ignoring NaN."""
+    values = table.reshape(table.shape[0], count, -1)
+    present = ~values.isnan()
+    return torch.where(present, values, 0.0).sum(1) / present.to(values.dtype).sum(1)
+
+
+def sum_of_blocks(table: torch.Tensor, count: int) -> torch.Tensor:
+    """The sum of `count` equally wide blocks of columns."""
+    return table.reshape(table.shape[0], count, -1).sum(1)
+
+
+def first_column(values: torch.Tensor) -> torch.Tensor:
+    """The first column of a matrix, as a vector."""
+    return values[:, 0]
 
 
 def laid_out(values: torch.Tensor) -> torch.Tensor:

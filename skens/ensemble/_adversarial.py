@@ -1,10 +1,9 @@
-"""Adversarial training: every member also learns from inputs that are moved to fool it."""
+"""Adversarial training: every member also learns from adversarially perturbed inputs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -12,12 +11,11 @@ from skens._training._plan import Plan
 from skens._training._step import Step
 from skens._utils._checks import is_number
 from skens._utils._tensors import tensors_in, with_tensors
+from skens._utils._typing import TensorTree
 from skens._utils._warnings import warn
-from skens.ensemble._combining import CombiningClassifier
-from skens.ensemble._crew import Crew
-from skens.ensemble._docs import leaf
-from skens.ensemble._standalone import Standalone
-from skens.ensemble._tasks import Regressor
+from skens.ensemble._base import BaseEnsemble
+from skens.ensemble._docs import with_sections
+from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
 
 _PARAMETERS = """
 epsilon : float, default=0.01
@@ -30,33 +28,34 @@ Bounds = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass
-class _Attack(Plan):
+class _AdversarialPlan(Plan):
     epsilon: float
-    clip: Any
-    bounds: dict[int, Bounds] = field(default_factory=dict)  # by the number of the input's tensor
+    clip: bool | tuple[float, float]
+    bounds: dict[int, Bounds] = field(default_factory=dict)  # by index of the input tensor
 
     input_gradients = True
 
-    def observe(self, all_inputs: Callable[[], Iterator[Any]]) -> None:
+    def observe(self, all_inputs: Callable[[], Iterator[TensorTree]]) -> None:
         if self.bounds:  # an earlier member has seen them
             return
         for X in all_inputs():
             for index, x in enumerate(tensors_in(X)):
                 if x.is_floating_point():
-                    self.bounds[index] = _widened(self.bounds.get(index), x)
+                    self.bounds[index] = _update_bounds(self.bounds.get(index), x)
         if not self.bounds:
             raise ValueError(
                 "The module takes only integers, which have no gradient to follow. Use a voting "
                 "ensemble, or give the module features that are floats."
             )
         if isinstance(self.clip, list | tuple):
-            least = min(float(low.min()) for low, _ in self.bounds.values())
-            most = max(float(high.max()) for _, high in self.bounds.values())
-            slack = 1e-6 * max(abs(least), abs(most))  # for the cast to the module's type
-            if least < self.clip[0] - slack or most > self.clip[1] + slack:
+            lowest = min(float(low.min()) for low, _ in self.bounds.values())
+            highest = max(float(high.max()) for _, high in self.bounds.values())
+            slack = 1e-6 * max(abs(lowest), abs(highest))  # for the cast to the module's type
+            if lowest < self.clip[0] - slack or highest > self.clip[1] + slack:
                 warn(
-                    f"clip={self.clip!r}, but X runs from {least:.4g} to {most:.4g}, so clipping "
-                    "moves some inputs further than epsilon. Widen clip, or set it to True."
+                    f"clip={self.clip!r}, but X runs from {lowest:.4g} to {highest:.4g}, so "
+                    "clipping moves some inputs further than epsilon. Widen clip, or set it to "
+                    "True."
                 )
 
     def loss(self, step: Step) -> torch.Tensor:
@@ -65,35 +64,35 @@ class _Attack(Plan):
             return clean
         parts = tensors_in(step.X)
         movable = [parts[index] for index in self.bounds]
-        slopes = torch.autograd.grad(
+        gradients = torch.autograd.grad(
             clean.sum(), movable, retain_graph=True, materialize_grads=True
         )
-        for (index, (low, high)), slope in zip(self.bounds.items(), slopes, strict=True):
-            moved = parts[index].detach() + self.epsilon * (high - low).clamp(min=0) * slope.sign()
+        for (index, (low, high)), grad in zip(self.bounds.items(), gradients, strict=True):
+            moved = parts[index].detach() + self.epsilon * (high - low).clamp(min=0) * grad.sign()
             limits = (low, high) if self.clip is True else self.clip
-            parts[index] = torch.where(slope != 0, moved.clamp(*limits), moved) if limits else moved
+            parts[index] = torch.where(grad != 0, moved.clamp(*limits), moved) if limits else moved
         return clean + step.loss(step.forward(with_tensors(step.X, parts)))
 
 
-def _widened(bounds: Bounds | None, x: torch.Tensor) -> Bounds:
-    """Each feature's least and greatest value, with the batch `x` taken in."""
+def _update_bounds(bounds: Bounds | None, x: torch.Tensor) -> Bounds:
+    """Each feature's minimum and maximum, updated with the batch `x`."""
     # A missing value has no gradient, and so never moves.
-    least, most = torch.where(x.isnan(), torch.inf, x), torch.where(x.isnan(), -torch.inf, x)
+    lowest, highest = torch.where(x.isnan(), torch.inf, x), torch.where(x.isnan(), -torch.inf, x)
     if bounds is None:
-        return least.amin(0), most.amax(0)
+        return lowest.amin(0), highest.amax(0)
     low, high = bounds
     # Along an axis whose length differs by batch, as in padded series, the features are the same.
     ragged = [axis for axis, size in enumerate(low.shape) if size != x.shape[axis + 1]]
     if ragged:
         low, high = low.amin(ragged, keepdim=True), high.amax(ragged, keepdim=True)
     axes = [0, *(axis + 1 for axis in ragged)]
-    return low.minimum(least.amin(axes, True)[0]), high.maximum(most.amax(axes, True)[0])
+    return low.minimum(lowest.amin(axes, True)[0]), high.maximum(highest.amax(axes, True)[0])
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class _Adversarial(Standalone):
+class _Adversarial(BaseEnsemble):
     epsilon: float = 0.01
-    clip: Any = False
+    clip: bool | tuple[float, float] = False
 
     def _check_params(self) -> None:
         super()._check_params()
@@ -110,23 +109,23 @@ class _Adversarial(Standalone):
                 "range, or to (low, high)."
             )
 
-    def _plan(self, crew: Crew) -> Plan:
-        return _Attack(self.epsilon, self.clip)
+    def make_plan(self) -> Plan:
+        return _AdversarialPlan(self.epsilon, self.clip)
 
 
-@leaf(_PARAMETERS)
+@with_sections(_PARAMETERS)
 @dataclass(eq=False, repr=False)
-class AdversarialTrainingClassifier(_Adversarial, CombiningClassifier):
-    """A vote of members that also train on inputs moved to fool them.
+class AdversarialTrainingClassifier(_Adversarial, EnsembleClassifier):
+    """A vote of members that also train on adversarially perturbed inputs.
 
     Each minimises ``L(x) + L(x + ε sign ∇L(x))`` (Lakshminarayanan et al., 2017).
     """
 
 
-@leaf(_PARAMETERS)
+@with_sections(_PARAMETERS)
 @dataclass(eq=False, repr=False)
-class AdversarialTrainingRegressor(_Adversarial, Regressor):
-    """The mean of members that also train on inputs moved to fool them.
+class AdversarialTrainingRegressor(_Adversarial, EnsembleRegressor):
+    """The mean of members that also train on adversarially perturbed inputs.
 
     Each minimises ``L(x) + L(x + ε sign ∇L(x))`` (Lakshminarayanan et al., 2017).
     """

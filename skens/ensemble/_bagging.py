@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
+from skens._data._inputs import Inputs
 from skens._training._plan import Plan
 from skens._utils._checks import check_option, is_number
 from skens._utils._warnings import warn
-from skens.ensemble._combining import CombiningClassifier
-from skens.ensemble._crew import Crew
-from skens.ensemble._docs import leaf
-from skens.ensemble._standalone import Standalone
-from skens.ensemble._tasks import Regressor
+from skens.ensemble._aggregation import Mean
+from skens.ensemble._base import BaseEnsemble
+from skens.ensemble._context import FitContext
+from skens.ensemble._docs import with_sections
+from skens.ensemble._members import Members
+from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
 
 _PARAMETERS = """
 bootstrap : bool, default=True
@@ -44,7 +46,7 @@ oob_prediction_ : ndarray of the shape of y
 
 
 @dataclass
-class _Draw(Plan):
+class _BaggingPlan(Plan):
     size: float
     replace: bool
     resample_batches: bool
@@ -64,7 +66,7 @@ class _Draw(Plan):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class _Bagging(Standalone):
+class _Bagging(BaseEnsemble):
     bootstrap: bool = True
     max_samples: float = 1.0
     resample: str = "fit"
@@ -97,14 +99,15 @@ class _Bagging(Standalone):
     def _replaces(self) -> bool:
         return self.bootstrap and self.resample == "fit"
 
-    def _plan(self, crew: Crew) -> Plan:
-        return _Draw(self.max_samples, self._replaces, self.resample == "batch")
+    def make_plan(self) -> Plan:
+        return _BaggingPlan(self.max_samples, self._replaces, self.resample == "batch")
 
-    def _after_training(self, crew: Crew) -> None:
-        self.estimators_samples_ = list(self._samples)
+    def _after_training(self, fit: FitContext) -> None:
+        aggregation = cast(Mean, self._aggregation())
+        self.estimators_samples_ = list(aggregation.members.samples)
         if not self.oob_score:
             return
-        data, table = crew.data, self._out_of_bag_table(crew)
+        table = _out_of_bag_table(aggregation.members, fit.data.inputs)
         scored = ~np.isnan(table).all(axis=1)
         if not scored.any():
             raise ValueError("Every member drew every row, so oob_score has none. Give more rows.")
@@ -113,32 +116,30 @@ class _Bagging(Standalone):
                 f"{np.sum(~scored)} of {len(scored)} rows were drawn by every member, so "
                 "oob_score_ leaves them out. Raise n_estimators."
             )
-        values = np.full((len(data), self._n_outputs), np.nan)
-        values[scored] = self._combine(table[scored])
-        self._report_scores("oob", values, data)
-
-    def _out_of_bag_table(self, crew: Crew) -> Any:
-        """The members' table, with NaN where a member drew the row or chose its epoch by it."""
-        n_rows, blocks = len(crew.data), []
-        for own in self._nets_of:
-            total, count = np.zeros((n_rows, self._n_outputs)), np.zeros((n_rows, 1))
-            for index in own:
-                member = self.estimators_[index]
-                used = [self._samples[index], getattr(member, "held_out_rows_", [])]
-                if len(rows := np.setdiff1d(np.arange(n_rows), np.concatenate(used))):
-                    total[rows] += self._output(member, crew.data.inputs, rows)
-                    count[rows] += 1
-            blocks.append(total / np.where(count > 0, count, np.nan))
-        return np.hstack(blocks)
+        values = np.full((len(table), self._n_outputs), np.nan)
+        values[scored] = aggregation.combine(table[scored])
+        self._store_scores("oob", values, fit.data)
 
 
-@leaf(_PARAMETERS, _ATTRIBUTES, _OOB_PROBABILITIES)
+def _out_of_bag_table(members: Members, inputs: Inputs) -> np.ndarray:
+    """The members' predictions, with NaN where one drew the row or used it for early stopping."""
+
+    def unused_rows(position: int) -> np.ndarray:
+        held_out = getattr(members.estimators[position], "held_out_rows_", [])
+        used = np.concatenate([np.asarray(members.samples[position]), held_out])
+        return np.setdiff1d(np.arange(len(inputs)), used)
+
+    rows = [{i: unused_rows(i) for i in positions} for positions in members.positions]
+    return np.hstack([members.mean_on_rows(inputs, rows_of) for rows_of in rows])
+
+
+@with_sections(_PARAMETERS, _ATTRIBUTES, _OOB_PROBABILITIES)
 @dataclass(eq=False, repr=False)
-class BaggingClassifier(_Bagging, CombiningClassifier):
+class BaggingClassifier(_Bagging, EnsembleClassifier):
     """Members that each train on a random draw of the rows, merged by a combiner."""
 
 
-@leaf(_PARAMETERS, _ATTRIBUTES, _OOB_VALUES)
+@with_sections(_PARAMETERS, _ATTRIBUTES, _OOB_VALUES)
 @dataclass(eq=False, repr=False)
-class BaggingRegressor(_Bagging, Regressor):
+class BaggingRegressor(_Bagging, EnsembleRegressor):
     """The mean of members that each train on a random draw of the rows."""

@@ -1,89 +1,202 @@
-"""What all ensembles share: their parameters, and the course of a fit."""
+"""`BaseEnsemble`: the parameters and methods that all ensembles share."""
 
 from __future__ import annotations
 
 import copy
 import zlib
-from abc import abstractmethod
-from collections import Counter
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, TypeVar
+from abc import ABCMeta
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 import numpy as np
-from sklearn.base import BaseEstimator, is_classifier
+import torch
+from sklearn.base import BaseEstimator, TransformerMixin, is_classifier, is_regressor
 from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import get_tags
+from sklearn.utils import Bunch, Tags, get_tags
 
 from skens._data._data import Data, read_data
 from skens._data._inputs import Inputs
 from skens._stack._cache import forget
 from skens._training._divergence import undone_on_error
+from skens._training._plan import Plan
+from skens._utils._bar import rows_bar
 from skens._utils._checks import (
     check_n_jobs,
     check_option,
     check_positive,
     check_verbose,
     fresh_fit,
+    suggestion,
 )
+from skens._utils._features import check_input_features
 from skens._utils._interrupt import PartlyFitted, interruptible
 from skens._utils._seeds import draw_seeds
+from skens._utils._typing import ArrayLike, InputLike, PathLike, RandomStateLike
 from skens._utils._warnings import warn
-from skens.ensemble._crew import Crew
-from skens.ensemble._devices import check_devices
-from skens.ensemble._fitted import FittedEnsemble
-from skens.ensemble._restart import check_reinitialize, warn_if_alike
+from skens.ensemble._aggregation import Aggregation, FinalStep, Mean
+from skens.ensemble._combining import final_step_name, fit_final_step, prepare_final_step
+from skens.ensemble._context import FitContext
+from skens.ensemble._devices import Devices, check_devices
+from skens.ensemble._folds import CVLike, choose_folds
+from skens.ensemble._hashing import with_tensors_by_value
+from skens.ensemble._interrupts import keep_trained_members
+from skens.ensemble._members import ByFold, Members, Rows
+from skens.ensemble._restart import Reinitialize, check_reinitialize
 from skens.ensemble._resuming import check_checkpoint_dir, open_checkpoints
 from skens.ensemble._templates import (
     DEFAULT_COUNT,
+    EstimatorLike,
     Template,
     declared_classes,
+    listed_members,
+    other_estimators,
     read_templates,
-    warn_of_unused_settings,
+    warn_of_settings,
 )
 from skens.nets import MLP, SoftTree
 from skens.nets._base import BaseNet
 
 Self = TypeVar("Self", bound="BaseEnsemble")
+FitArguments = tuple[InputLike, ArrayLike | None, ArrayLike | None, ArrayLike | None]
+
+_CHUNK_VALUES = 2**20  # the number of member outputs that prediction holds at a time
+_MIN_CHUNK_ROWS = 1024
+_BAR_STEPS = 50
+_SMALL_ARRAY_SIZE = 2**16
+
+#: For `ClassifierMixin` and `RegressorMixin`, the subclass of `BaseEnsemble` that adds `predict`.
+TASK_CLASSES: dict[type, type] = {}
+
+
+class _EnsembleMeta(ABCMeta):
+    """Derives a class with one of scikit-learn's two mixins from the matching task class.
+
+    So ``class Mine(ClassifierMixin, BaseEnsemble)`` inherits a classifier's methods and parameters.
+    """
+
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict, **options: Any) -> Any:
+        for mixin, task_class in TASK_CLASSES.items():
+            ancestors = {ancestor for base in bases for ancestor in base.__mro__}
+            if mixin in ancestors and task_class not in ancestors:
+                bases = (*(base for base in bases if base not in task_class.__mro__), task_class)
+        return super().__new__(cls, name, bases, namespace, **options)
+
+
+class _Absent:
+    def __get__(self, instance: object, owner: type) -> None:
+        raise AttributeError(f"{owner.__name__} does not have this parameter.")
+
+
+def no_parameter() -> Any:
+    """A dataclass field that removes an inherited parameter from a strategy."""
+    return field(default=_Absent(), init=False)
 
 
 @dataclass(eq=False, repr=False)
-class BaseEnsemble(FittedEnsemble):
-    """Trains members, as a strategy says.
+class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
+    """Base class for ensembles of neural networks.
 
-    The parameters are dataclass fields, so a subclass lists only those that it adds.
+    To write a strategy, derive from scikit-learn's `ClassifierMixin` or `RegressorMixin` and from
+    this class, in that order, and override `make_plan`. The mixin adds `predict`, `partial_fit`,
+    `predict_uncertainty` and, for a classifier, `predict_proba`.
+
+    Decorate the subclass with ``@dataclass(eq=False, repr=False, kw_only=True)``. It then has the
+    parameters of :class:`~skens.VotingClassifier` or :class:`~skens.VotingRegressor`, and those
+    that it adds as fields. Or write an ordinary ``__init__``: the parameters that it leaves out
+    keep their defaults. Either way, `estimator` is one net or module.
+
+    Examples
+    --------
+    >>> from sklearn.base import ClassifierMixin
+    >>> from sklearn.datasets import load_wine
+    >>> from skens.base import BaseEnsemble, Plan
+    >>> class HalfOfRows(Plan):
+    ...     def rows(self, rows, rng):
+    ...         return rng.choice(rows, len(rows) // 2, replace=False)
+    >>> class SubsampleClassifier(ClassifierMixin, BaseEnsemble):
+    ...     def make_plan(self):
+    ...         return HalfOfRows()
+    >>> X, y = load_wine(return_X_y=True)
+    >>> SubsampleClassifier(n_estimators=3).fit(X, y).predict_proba(X).shape
+    (178, 3)
     """
 
-    estimator: Any = None
+    estimator: EstimatorLike = None
     n_estimators: int = DEFAULT_COUNT
     _: KW_ONLY
-    reinitialize: Any = None
+    cv: CVLike = None
+    refit: bool = True
+    reinitialize: Reinitialize = None
     vectorize: bool | str = "auto"
     warm_start: bool = False
-    device: Any = None
+    device: Devices = None
     mixed_precision: bool | str = False
     n_jobs: int | None = None
-    random_state: Any = None
-    checkpoint_dir: Any = None
+    random_state: RandomStateLike = None
+    checkpoint_dir: PathLike | None = None
     verbose: int = 0
 
-    _takes_any_estimator: ClassVar[bool] = False
-    _takes_lists: ClassVar[bool] = False
-    _starts_several_nets: ClassVar[bool] = True
-    _uses_raw_outputs: ClassVar[bool] = True  # as opposed to each member's own predictions
+    _takes_any_estimator: ClassVar[bool] = False  # as opposed to nets and modules only
+    _takes_lists: ClassVar[bool] = False  # of (name, estimator)
+    _one_net: ClassVar[bool] = False  # whether the members are snapshots of a single net
+    _sums_scores: ClassVar[bool] = False  # whether the members are terms of a sum of logits
 
-    @abstractmethod
-    def _fit_members(self, crew: Crew, earlier: Any) -> np.ndarray | None:
-        """Set `estimators_`, keeping those of the `earlier` fit if there is one.
+    # What a strategy may override.
 
-        Returns the out-of-fold table, if `fit_transform` is to give one.
+    def make_plan(self) -> Plan:
+        """Return the :class:`~skens.base.Plan` by which the members are trained.
+
+        `fit` and `partial_fit` call this before any training, so it is also the place to validate
+        the parameters that a strategy adds.
         """
+        return Plan()
 
-    @abstractmethod
-    def _train_further(self, crew: Crew) -> None:
-        """Train the fitted members on the crew's data."""
+    def _add_members(self, fit: FitContext, fitted: ByFold) -> None:
+        """Train new members into each fold of `fitted`, which holds those of a warm start."""
+        fit.add_members(fitted, self.make_plan())
+
+    def _train_further(self, fit: FitContext, fitted: ByFold) -> None:
+        """Continue the training of the members in `fitted`, for `partial_fit`."""
+        fit.train_further(fitted, self.make_plan())
+
+    def _after_training(self, fit: FitContext) -> None:
+        """Set the strategy's other fitted attributes, once the members are stored."""
+
+    def _aggregation(self) -> Aggregation:
+        """How the fitted members' outputs become a prediction."""
+        members, name = Members(self), final_step_name(self)
+        if name and getattr(self, f"{name}_") is not None:
+            return FinalStep(members, name)
+        return Mean(members)
+
+    def _check_params(self) -> None:
+        name = type(self).__name__
+        if not isinstance(self, tuple(TASK_CLASSES.values())):
+            raise TypeError(
+                f"{name} is neither a classifier nor a regressor. Derive it from ClassifierMixin "
+                f"or RegressorMixin too, as in `class {name}(ClassifierMixin, BaseEnsemble)`."
+            )
+        if type(self).__hash__ is None:
+            raise TypeError(f"{name} is not hashable. Decorate it with @dataclass(eq=False).")
+        check_positive("n_estimators", self.n_estimators, integer=True)
+        check_reinitialize(self.reinitialize)
+        check_option("vectorize", self.vectorize, ["auto", True, False])
+        check_option("warm_start", self.warm_start, [True, False])
+        check_option("refit", getattr(self, "refit", True), [True, False])
+        check_verbose(self.verbose)
+        check_devices(self.device)
+        check_checkpoint_dir(self.checkpoint_dir)
+        check_n_jobs(self.n_jobs)
+
+    # Fitting.
 
     def fit(
-        self: Self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+        self: Self,
+        X: InputLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> Self:
         """Train the members.
 
@@ -103,91 +216,103 @@ class BaseEnsemble(FittedEnsemble):
         self
         """
         with interruptible():
-            self._fit(self._earlier(), X, y, sample_weight, groups)
+            self._fit((X, y, sample_weight, groups), _warm_start_copy(self))
         return self
 
     def fit_transform(
-        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+        self,
+        X: InputLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> np.ndarray:
         """Train the members, and give their predictions for `X` side by side.
 
         With `cv`, each row's predictions come from networks that were not trained on it.
         """
         with interruptible():
-            table = self._fit(self._earlier(), X, y, sample_weight, groups)
-        return self._in_chunks(self._table, X) if table is None else table
-
-    def _earlier(self) -> Any:
-        return copy.copy(self) if self.warm_start is True and hasattr(self, "estimators_") else None
+            table = self._fit((X, y, sample_weight, groups), _warm_start_copy(self))
+        if table is None or self.cv is None:
+            return self._in_chunks(self._aggregation().transform, X)
+        return table
 
     @fresh_fit
     def _fit(
-        self, earlier: Any, *arguments: Any, classes: Any = None, partial: bool = False
+        self,
+        arguments: FitArguments,
+        earlier: BaseEnsemble | None = None,
+        classes: ArrayLike | None = None,
+        *,
+        partial: bool = False,
     ) -> np.ndarray | None:
+        """Train new members. Returns their out-of-fold predictions, if there are folds."""
         self._check_params()
         templates = read_templates(self)
-        data = self._read(arguments, getattr(earlier, "classes_", classes), templates)
+        data = _read_data(self, arguments, getattr(earlier, "classes_", classes), templates)
         if earlier is None:
-            self._seed = self._draw_seed(templates)
+            first, state = templates[0], self.random_state
+            if state is None and not first.listed:
+                state = getattr(first.estimator, "random_state", None)
+            (self._seed,) = draw_seeds(state, 1)
         else:
-            earlier._check_growth(templates, data)
-        copies = Counter(id(template.estimator) for template in templates)
-        for key, estimator in {id(t.estimator): t.estimator for t in templates}.items():
-            if self.reinitialize is None and self._starts_several_nets and copies[key] > 1:
-                warn_if_alike(estimator)
-            warn_of_unused_settings(estimator, self)
+            _check_warm_start(earlier, templates, data)
+        warn_of_settings(templates, self)
         forget(self)
-        nets = [template.estimator for template in templates]
-        rigid = any(isinstance(net, BaseNet) and net._sizes_module() for net in nets)
-        data.inputs.check_features(self, reset=True, rigid=rigid)
-        if any(isinstance(net, BaseNet) and net._encodes(data.inputs) for net in nets):
+        nets = [each.estimator for each in templates if isinstance(each.estimator, BaseNet)]
+        data.inputs.check_features(self, reset=True, rigid=any(net._sizes_module() for net in nets))
+        if any(net._encodes(data.inputs) for net in nets):
             data.inputs.encoder = getattr(earlier, "encoder_", None)
             self.encoder_ = data.table_encoder()
         self._task, self._n_outputs = data.task, data.n_outputs
         self._y_form = (data.labels.ndim, data.labels.dtype)
+        self._y_digest = zlib.crc32(np.ascontiguousarray(data.y).data)
         if data.classes is not None:
             self.classes_ = data.classes
-        self._names = [template.name for template in templates]
+        Members.declare(self, templates)
         folder = None
         if self.checkpoint_dir is not None and not partial:
             folder, self._seed = open_checkpoints(self, data, self._seed, earlier)
-        crew = Crew(self, templates, data, self._seed, partial=partial, folder=folder)
+        fit = FitContext(self, templates, data, partial=partial, earlier=earlier, folder=folder)
         try:
-            with crew.trainer:
-                table = self._fit_members(crew, earlier)
-                self._score_held_out_rows(data, earlier)
+            with fit.trainer:
+                table = self._fit_members(fit)
         except KeyboardInterrupt as interrupt:
-            if not crew.reasons or (note := self._salvage(crew, earlier)) is None:
+            if not fit.trainer.results or (note := keep_trained_members(self, fit)) is None:
                 raise
-            self._note_path(crew, earlier)
+            _record_fallback(self, fit)
             raise PartlyFitted(
                 f"The fit was interrupted. The ensemble can predict, but is only partly trained, "
                 f"and has {len(self._names)} of its {len(templates)} members.{note}"
             ) from interrupt
-        self._note_path(crew, earlier)
+        _record_fallback(self, fit)
         return table
 
-    def _score_held_out_rows(self, data: Data, earlier: Any) -> None:
-        """Set the `oof_` attributes, if all members stopped on rows of this data."""
-        self._y_digest = zlib.crc32(np.ascontiguousarray(data.y).data)
-        if not all(hasattr(member, "held_out_rows_") for member in self.estimators_):
-            return
-        if earlier is not None and not (
+    def _fit_members(self, fit: FitContext) -> np.ndarray | None:
+        data, earlier, refit = fit.data, fit.earlier, getattr(self, "refit", True)
+        step_learns = prepare_final_step(self, data)
+        folds = choose_folds(self, earlier, data, required=step_learns)
+        self._kept_folds = None if refit else folds
+        fit.rows = {fold: train for fold, (train, _) in enumerate(folds)}
+        fitted: ByFold = {fold: {} for fold in ([None, *fit.rows] if refit else fit.rows)}
+        if earlier is not None:
+            fitted |= Members(earlier).by_fold()
+        self._add_members(fit, fitted)
+        Members.store(self, {None: fitted[None]} if refit else fitted)
+        members = Members(self)
+        table = members.predict_out_of_fold(data.inputs, fitted, folds) if folds else None
+        if step_learns and table is not None:
+            fit_final_step(self, data, table)
+        self._after_training(fit)
+        # The members that a warm start keeps may have held out rows of other data.
+        same_data = earlier is None or (
             hasattr(earlier, "oof_score_") and earlier._y_digest == self._y_digest
-        ):
-            return  # the members that the warm start keeps held out rows of other data
-        values = self._held_out_predictions(data.inputs)
-        self._report_scores("oof", values, data)
+        )
+        if same_data and all(hasattr(net, "held_out_rows_") for net in members.estimators):
+            self._store_scores("oof", self._aggregation().predict_held_out(data.inputs), data)
+        return table
 
-    def _held_out_predictions(self, inputs: Inputs) -> np.ndarray:
-        """The predictions for the rows that all members held out, and NaN for the others."""
-        values = np.full((len(inputs), self._n_outputs), np.nan)
-        rows = self.estimators_[0].held_out_rows_
-        values[rows] = self._predict(inputs, rows)
-        return values
-
-    def _report_scores(self, prefix: str, values: np.ndarray, data: Data) -> None:
-        """Keep predictions for the training rows, NaN where there is none, and their score."""
+    def _store_scores(self, prefix: str, values: np.ndarray, data: Data) -> None:
+        """Store predictions for the training rows (NaN where there is none) and their score."""
         scored = ~np.isnan(values).all(axis=1)
         weights = None if data.weights is None else data.weights[scored]
         metric = accuracy_score if is_classifier(self) else r2_score
@@ -198,20 +323,7 @@ class BaseEnsemble(FittedEnsemble):
         else:
             setattr(self, f"{prefix}_prediction_", self._decide(values))
 
-    def _salvage(self, crew: Crew, earlier: Any) -> str | None:
-        """After Ctrl-C, make an ensemble of what has been trained.
-
-        Returns what else the warning should say, or None if there is nothing to keep.
-        """
-        (trained,) = crew.worth_keeping([None], warm=earlier is not None)
-        if not trained:
-            return None
-        kept = earlier.estimators_ if earlier else []
-        self.estimators_ = [*kept, *(each.estimator for each in trained.values())]
-        self._names = self._names[: len(self.estimators_)]
-        return ""
-
-    def _partial_fit(self: Self, *arguments: Any, classes: Any = None) -> Self:
+    def _partial_fit(self: Self, arguments: FitArguments, classes: ArrayLike | None = None) -> Self:
         if self.checkpoint_dir is not None:
             warn(
                 f"checkpoint_dir={self.checkpoint_dir!r} has no effect on partial_fit. Call "
@@ -221,10 +333,10 @@ class BaseEnsemble(FittedEnsemble):
             if hasattr(self, "estimators_"):
                 self._fit_further(arguments, classes)
             else:
-                self._fit(None, *arguments, classes=classes, partial=True)
+                self._fit(arguments, classes=classes, partial=True)
         return self
 
-    def _fit_further(self, arguments: tuple[Any, ...], classes: Any) -> None:
+    def _fit_further(self, arguments: FitArguments, classes: ArrayLike | None) -> None:
         self._check_params()
         templates = read_templates(self)
         if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
@@ -236,12 +348,14 @@ class BaseEnsemble(FittedEnsemble):
                 "estimator or n_estimators has changed since fit, but partial_fit trains the "
                 "existing members. Set them back, or call fit."
             )
-        data = self._read(arguments, getattr(self, "classes_", None), templates)
-        self._check_same_problem(data)
-        crew = Crew(self, templates, data, self._seed, partial=True)
+        data = _read_data(self, arguments, getattr(self, "classes_", None), templates)
+        _check_same_problem(self, data)
+        fit, fitted = FitContext(self, templates, data, partial=True), Members(self).by_fold()
         try:
-            with crew.trainer, undone_on_error(self.estimators_):
-                self._train_further(crew)
+            with fit.trainer, undone_on_error(self.estimators_):
+                self._train_further(fit, fitted)
+                Members.store(self, fitted)
+                self._after_training(fit)
         except KeyboardInterrupt as interrupt:
             raise PartlyFitted(
                 "partial_fit was interrupted. The ensemble can predict, but its members have had "
@@ -249,71 +363,216 @@ class BaseEnsemble(FittedEnsemble):
             ) from interrupt
         for name in [name for name in vars(self) if name.startswith("oof_")]:
             delattr(self, name)  # the members have changed, and may have seen those rows
-        self._note_path(crew, None)
+        _record_fallback(self, fit)
 
-    def _check_params(self) -> None:
-        check_positive("n_estimators", self.n_estimators, integer=True)
-        check_reinitialize(self.reinitialize)
-        check_option("vectorize", self.vectorize, ["auto", True, False])
-        check_option("warm_start", self.warm_start, [True, False])
-        check_verbose(self.verbose)
-        check_devices(self.device)
-        check_checkpoint_dir(self.checkpoint_dir)
-        check_n_jobs(self.n_jobs)
+    # Prediction.
 
-    def _read(self, arguments: tuple[Any, ...], classes: Any, templates: list[Template]) -> Data:
-        classify, whom = is_classifier(self), type(self).__name__
-        data = read_data(*arguments, classify=classify, classes=classes, whom=whom)
-        if classes is None and data.task == "multiclass":
-            data = data.with_classes(declared_classes(templates, data.labels))
-        return data.weighted_by_class(getattr(self, "class_weight", None))
+    @property
+    def named_estimators_(self) -> Bunch:
+        """The members by name. With ``refit=False``, each is a list of its folds' networks."""
+        return Members(self).by_name()
 
-    def _draw_seed(self, templates: list[Template]) -> int:
-        own = None if templates[0].listed else getattr(templates[0].estimator, "random_state", None)
-        return draw_seeds(own if self.random_state is None else self.random_state, 1)[0]
+    def transform(self, X: InputLike) -> np.ndarray:
+        """The members' predictions side by side, as a combiner reads them.
 
-    def _check_same_problem(self, data: Data) -> None:
-        data.inputs.check_features(self, reset=False)
-        if (data.task, data.n_outputs) != (self._task, self._n_outputs):
-            raise ValueError(
-                f"y is a {data.task} target with {data.n_outputs} outputs, but the members were "
-                f"trained on a {self._task} one with {self._n_outputs}. Fit a new ensemble."
-            )
+        Returns
+        -------
+        ndarray of shape (n_samples, total number of member outputs)
+            Member after member. `get_feature_names_out` names the columns.
+        """
+        return self._in_chunks(self._aggregation().transform, X)
 
-    def _check_growth(self, templates: list[Template], data: Data) -> None:
-        """Check that a warm start can keep this fit's members."""
-        self._check_same_problem(data)
-        names = [template.name for template in templates]
-        if names[: len(self._names)] != self._names:
-            raise ValueError(
-                f"With warm_start=True the {len(self._names)} fitted members must stay, but "
-                f"n_estimators={self.n_estimators} or the list in estimator leaves some out. Add "
-                "members, or set warm_start=False."
-            )
-        if names == self._names:
-            warn(
-                f"With warm_start=True and n_estimators still {len(names)}, fit adds no member. "
-                "Raise n_estimators, or call partial_fit to train the members further."
-            )
+    def predict_members(self, X: InputLike) -> np.ndarray:
+        """Each member's predictions, of shape (n_samples, n_members, n_outputs).
 
-    def _note_path(self, crew: Crew, earlier: Any) -> None:
-        idle = "no member was trained" if earlier is None else earlier.fallback_reason_
-        reasons = dict.fromkeys(filter(None, crew.reasons or [idle]))
-        self.fallback_reason_ = "; ".join(reasons) or None
-        self.vectorized_ = not reasons
+        A classifier's are in the order of `classes_`, with zero for labels that a member lacks.
+        """
+        aggregation = self._aggregation()
+        align, advice = (
+            aggregation.members.align,
+            "the members don't fit in one array. Use transform",
+        )
 
-    def __sklearn_tags__(self) -> Any:
+        def aligned(inputs: Inputs, rows: Rows) -> np.ndarray:
+            outputs = enumerate(aggregation.member_outputs(inputs, rows))
+            return np.stack([align(index, output, advice) for index, output in outputs], axis=1)
+
+        return self._in_chunks(aligned, X)
+
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> np.ndarray:
+        """The names of `transform`'s columns, each of the form ``member__label``."""
+        columns = Members(self).columns()
+        check_input_features(self, input_features)
+        return np.array([f"{name}__{label}" for name, label in columns], dtype=object)
+
+    def _in_chunks(self, compute: Callable[[Inputs, Rows], np.ndarray], X: InputLike) -> np.ndarray:
+        """The result of `compute(inputs, rows)` for all of X, in bounded working memory."""
+        inputs = Inputs.for_fitted(X, self)
+        small = type(X) is np.ndarray and X.dtype.kind in "iuf" and 0 < X.size <= _SMALL_ARRAY_SIZE
+        if small and np.isfinite(X).all():
+            inputs.values = X  # scikit-learn's validation would take as long as the members
+        size = max(_MIN_CHUNK_ROWS, _CHUNK_VALUES // (len(self.estimators_) * self._n_outputs))
+        if self.verbose:  # small chunks keep the bar moving for large members
+            size = min(size, max(_MIN_CHUNK_ROWS, len(inputs) // _BAR_STEPS))
+        if len(inputs) <= size:
+            return compute(inputs, None)
+        with rows_bar(self, len(inputs)) as bar:
+            for start in range(0, len(inputs), size):
+                chunk = compute(inputs, np.arange(start, min(start + size, len(inputs))))
+                if not start:
+                    result = np.empty((len(inputs), *chunk.shape[1:]), chunk.dtype)
+                result[start : start + size] = chunk
+                bar.update(len(chunk))
+        return result
+
+    def _decide(self, values: np.ndarray) -> np.ndarray:
+        """What `predict` returns, given the probabilities or targets as a matrix."""
+        if self._task == "regression":
+            return values[:, 0] if self._y_form[0] == 1 else values
+        if self._task == "multilabel":
+            return (values > getattr(self, "_threshold", 0.5)).astype(self._y_form[1])
+        return self.classes_[values.argmax(axis=1)]
+
+    def to_torch(self) -> torch.nn.Module:
+        """The members and what combines them, as one plain torch module.
+
+        Returns
+        -------
+        torch.nn.Module
+            A copy in evaluation mode. It takes a tensor of inputs, and gives what `predict_proba`
+            gives, or a regressor's `predict`. For a table with categories, dates or text, the
+            tensor is ``encoder_.transform(X)``.
+        """
+        from skens._export import to_torch
+
+        return to_torch(self)
+
+    def _torch_steps(self, method: str) -> list[torch.nn.Module]:
+        """Modules that compute `transform` or, for "predict", `predict_proba` or `predict`."""
+        from skens._export._parts import Formula, check_not_overridden, first_column
+
+        if method == "transform":
+            check_not_overridden(self, ["transform"])
+            return self._aggregation().transform_steps()
+        check_not_overridden(self, ["predict_proba" if is_classifier(self) else "predict"])
+        flat = is_regressor(self) and self._y_form[0] == 1
+        return self._aggregation().predict_steps() + [Formula(first_column)] * flat
+
+    # Parameters, tags and copies.
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters. Those of a listed member are named ``name__param``."""
+        params = super().get_params(deep=deep)
+        for name, member in listed_members(self.estimator).items() if deep else ():
+            params.setdefault(name, member)
+            if hasattr(member, "get_params") and not isinstance(member, type):
+                params.update({f"{name}__{k}": v for k, v in member.get_params().items()})
+        return params
+
+    def set_params(self: Self, **params: Any) -> Self:
+        """Set parameters. A listed member's name replaces it; ``name__param`` reaches into it."""
+        if "estimator" in params:
+            self.estimator = params.pop("estimator")
+        top_level, names = self.get_params(deep=False), listed_members(self.estimator)
+        replaced = {name: params.pop(name) for name in names if name in params.keys() - top_level}
+        if replaced:
+            self.estimator = [(name, replaced.get(name, each)) for name, each in self.estimator]
+        holders = {**top_level, **listed_members(self.estimator), **params}
+        for key in params:
+            name, nested, _ = key.partition("__")
+            if name not in top_level and name not in names:
+                known = sorted([*top_level, *names])
+                raise ValueError(
+                    f"Invalid parameter {name!r} for {type(self).__name__}. Valid parameters are "
+                    f"{known}.{suggestion(name, known)}"
+                )
+            if nested and not hasattr(holders[name], "set_params"):
+                net = "NetClassifier" if is_classifier(self) else "NetRegressor"
+                examples = {"combiner": "GeometricCombiner()", "final_estimator": "a linear model"}
+                example = examples.get(name, f"{net}(module)")
+                raise ValueError(
+                    f"{key} can't be set, since {name}={holders[name]!r:.60} has no parameters. "
+                    f"Set {name} to an estimator first, such as {example}."
+                )
+        return super().set_params(**params)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
+        make, arguments, state, *rest = super().__reduce_ex__(protocol)
+        if "estimators_" not in state:
+            state = with_tensors_by_value(state)
+        return make, arguments, state, *rest
+
+    def __copy__(self: Self) -> Self:
+        shallow = object.__new__(type(self))
+        shallow.__dict__.update(self.__dict__)
+        return shallow
+
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        others = self._other_estimators()
+        others = other_estimators(self.estimator)
         inputs = [get_tags(estimator).input_tags for estimator in others]
-        given = list(self._listed().values()) or [self.estimator]
+        given = list(listed_members(self.estimator).values()) or [self.estimator]
         tags.input_tags.sparse = all(each.sparse for each in inputs)
         tags.input_tags.allow_nan = all(map(_allows_nan, given))
         tags.input_tags.three_d_array = not others
         return tags
 
 
-def _allows_nan(given: Any) -> bool:
+def _allows_nan(given: EstimatorLike) -> bool:
     if isinstance(given, BaseEstimator):
         return bool(get_tags(given).input_tags.allow_nan)
     return given is None or given is MLP or given is SoftTree or given == "drop"
+
+
+def _warm_start_copy(ensemble: BaseEnsemble) -> BaseEnsemble | None:
+    """A shallow copy that keeps the fitted state through `fit`, if this is a warm start."""
+    warm = ensemble.warm_start is True and hasattr(ensemble, "estimators_")
+    return copy.copy(ensemble) if warm else None
+
+
+def _read_data(
+    ensemble: BaseEnsemble,
+    arguments: FitArguments,
+    classes: ArrayLike | None,
+    templates: list[Template],
+) -> Data:
+    classify, whom = is_classifier(ensemble), type(ensemble).__name__
+    data = read_data(*arguments, classify=classify, classes=classes, whom=whom)
+    if classes is None and data.task == "multiclass":
+        data = data.with_classes(declared_classes(templates, data.labels))
+    return data.weighted_by_class(getattr(ensemble, "class_weight", None))
+
+
+def _check_same_problem(ensemble: BaseEnsemble, data: Data) -> None:
+    data.inputs.check_features(ensemble, reset=False)
+    if (data.task, data.n_outputs) != (ensemble._task, ensemble._n_outputs):
+        raise ValueError(
+            f"y is a {data.task} target with {data.n_outputs} outputs, but the members were "
+            f"trained on a {ensemble._task} one with {ensemble._n_outputs}. Fit a new ensemble."
+        )
+
+
+def _check_warm_start(ensemble: BaseEnsemble, templates: list[Template], data: Data) -> None:
+    """Check that a warm start can keep the fitted members."""
+    _check_same_problem(ensemble, data)
+    names = [template.name for template in templates]
+    if names[: len(ensemble._names)] != ensemble._names:
+        raise ValueError(
+            f"With warm_start=True the {len(ensemble._names)} fitted members must stay, but "
+            f"n_estimators={ensemble.n_estimators} or the list in estimator leaves some out. Add "
+            "members, or set warm_start=False."
+        )
+    if names == ensemble._names:
+        warn(
+            f"With warm_start=True and n_estimators still {len(names)}, fit adds no member. "
+            "Raise n_estimators, or call partial_fit to train the members further."
+        )
+
+
+def _record_fallback(ensemble: BaseEnsemble, fit: FitContext) -> None:
+    """Set `vectorized_` and `fallback_reason_`."""
+    reasons = [result.fallback_reason for _, result in fit.trainer.results]
+    if not reasons:
+        reasons = ["no member was trained" if fit.earlier is None else fit.earlier.fallback_reason_]
+    ensemble.fallback_reason_ = "; ".join(dict.fromkeys(filter(None, reasons))) or None
+    ensemble.vectorized_ = ensemble.fallback_reason_ is None

@@ -1,12 +1,11 @@
-"""What both kinds of boosting share: a sum of members, each fitted to the descent before it."""
+"""What both kinds of boosting share: each member is fitted to the residuals of those before it."""
 
 from __future__ import annotations
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,20 +13,20 @@ from skorch import NeuralNet
 
 from skens._data._data import Data
 from skens._data._inputs import Inputs
-from skens._training._head import Head
-from skens._training._jobs import Job
+from skens._training._jobs import Job, Result
 from skens._training._plan import Plan
 from skens._training._step import Step
 from skens._utils._checks import check_positive, is_number
+from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
-from skens.ensemble._base import BaseEnsemble
-from skens.ensemble._crew import Crew
+from skens.ensemble._additive import AdditiveEnsemble, FixedMembers
+from skens.ensemble._aggregation import BoostedSum, as_scores, staged_predictions
+from skens.ensemble._context import FitContext
 from skens.ensemble._devices import check_one_device
-from skens.ensemble._finished import Finished
-from skens.ensemble._stopping import Watch, hold_out, uses_absolute_error
-from skens.ensemble._tasks import Classifier
+from skens.ensemble._members import ByFold, Members
+from skens.ensemble._stopping import EarlyStopping, uses_absolute_error, validation_split
+from skens.ensemble._tasks import EnsembleClassifier
 from skens.nets import NetRegressor
-from skens.nets._predict import predict_scores
 
 PARAMETERS = """
 shrinkage_rate : float, default=1.0
@@ -52,28 +51,24 @@ validation_loss_ : list of float
 
 
 @dataclass
-class Boost(Plan):
+class BoostingPlan(Plan):
     """A member's loss: its squared error to the negative gradient of the sum before it."""
 
     init: np.ndarray
     rate: float
-    finished: Finished
+    fixed: FixedMembers = field(init=False)  # set before training
 
     hold_out = "same"  # on any other rows, the members before it have fitted the noise
 
-    def start(self, step: Step) -> torch.Tensor:
-        """F₀ plus the finished members, as the step's scores."""
-        init = _for_head(self.init, step.head).to(step.output.device)
-        total = step.to_scores(init + self.rate * self.finished.total(step))
+    def fixed_sum(self, step: Step) -> torch.Tensor:
+        """F₀ plus the fixed members, as the step's scores."""
+        init = as_scores(self.init, step.head).to(step.output.device)
+        total = step.to_scores(init + self.rate * self.fixed.total(step))
         return total.expand(step.scores.shape)
 
     def member_losses(self, step: Step, before: torch.Tensor) -> torch.Tensor:
         """The loss of each member, given the sum before it."""
         return step.squared_error(step.scores, step.descent(before)) + step.penalties()
-
-
-def _for_head(init: np.ndarray, head: Head) -> torch.Tensor:
-    return torch.tensor(init[1:] - init[:1] if head.task == "binary" else init)
 
 
 def _best_constant(data: Data, net: NeuralNet, partial: bool) -> np.ndarray:
@@ -86,15 +81,15 @@ def _best_constant(data: Data, net: NeuralNet, partial: bool) -> np.ndarray:
         return np.take_along_axis(data.y, order, axis=0)[middle, np.arange(data.n_outputs)]
     if partial:  # the first rows of a stream may lack whole classes
         return np.zeros(data.n_outputs)
-    least = 0.5 / len(data)  # for a label that no row has
+    floor = 0.5 / len(data)  # for a label that no row has
     if data.task == "multilabel":
-        shares = np.average(data.y, axis=0, weights=weights).clip(least, 1 - least)
+        shares = np.average(data.y, axis=0, weights=weights).clip(floor, 1 - floor)
         return np.log(shares / (1 - shares))
-    return np.log((np.bincount(data.y, weights, data.n_outputs) / weights.sum()).clip(least))
+    return np.log((np.bincount(data.y, weights, data.n_outputs) / weights.sum()).clip(floor))
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Boosting(BaseEnsemble):
+class Boosting(AdditiveEnsemble):
     """F = F₀ + shrinkage_rate · Σ members. A strategy says in which order they train."""
 
     shrinkage_rate: float = 1.0
@@ -103,10 +98,8 @@ class Boosting(BaseEnsemble):
     tol: float = 1e-4
 
     @abstractmethod
-    def _stages(
-        self, crew: Crew, kept: Finished, count: int, job: Callable[[int, Plan], Job]
-    ) -> Iterator[NeuralNet]:
-        """Train the members after `kept` up to `count`, and give each when it is finished."""
+    def make_plan(self) -> BoostingPlan:
+        """The plan of one member, or of all if it trains them together."""
 
     def _check_params(self) -> None:
         super()._check_params()
@@ -126,91 +119,79 @@ class Boosting(BaseEnsemble):
             if (value := getattr(self, name)) != getattr(Boosting, name):
                 warn(f"{name}={value} has no effect without early stopping. Set n_iter_no_change.")
 
-    def _fit_members(self, crew: Crew, earlier: Any) -> None:
-        data, rows, watch = crew.data, None, None
-        template = crew.templates[0].estimator
+    def _add_members(self, fit: FitContext, fitted: ByFold) -> None:
+        data, earlier, net = fit.data, fit.earlier, fit.templates[0].estimator
         if earlier is not None and earlier._rate != self.shrinkage_rate:
             raise ValueError(
                 f"shrinkage_rate={self.shrinkage_rate}, but the members that warm_start keeps were "
                 f"trained with {earlier._rate}. Set it back, or set warm_start=False."
             )
-        self.init_ = (
-            _best_constant(data, template, crew.partial) if earlier is None else earlier.init_
-        )
+        self.init_ = _best_constant(data, net, fit.partial) if earlier is None else earlier.init_
         self._rate = self.shrinkage_rate
-        kept = earlier.estimators_ if earlier else []
+
+        def new_job(index: int, plan: Plan) -> Job:
+            job = fit.new_job(index, plan)
+            if isinstance(job.estimator, NetRegressor):
+                job.estimator._uncentered = True
+                # Later residuals are mostly noise, so their members get more weight decay.
+                job.estimator._decay_factor = 1.5 if plan.together else 1.0 + index
+            return job
+
+        kept = [result.estimator for result in fitted[None].values()]
+        stages = self._train_stages(fit, kept, self.n_estimators, new_job)
+        nets: Iterable[NeuralNet] = itertools.chain(kept, stages)
         if self.n_iter_no_change is not None:
-            rows, held_out = hold_out(data, self.validation_fraction, self._seed)
-            watch = Watch(data, held_out, template, self.n_iter_no_change, self.tol)
-
-        def job(index: int, plan: Plan) -> Job:
-            new = crew.new(index, plan, rows)
-            if isinstance(new.estimator, NetRegressor):
-                new.estimator._uncentered = True
-                # What the members before it leave is mostly noise. A stack needs one setting.
-                new.estimator._decay_factor = 1.5 if plan.together else 1.0 + index
-            return new
-
-        members: list[NeuralNet] = []
-
-        def trained() -> Iterator[NeuralNet]:
-            stages = self._stages(crew, Finished(kept, data.inputs, rows), self.n_estimators, job)
-            for net in itertools.chain(kept, stages):
-                members.append(net)
-                yield net
-
-        if watch is None:
-            members = list(trained())
-        else:
-            for values in self._staged(trained(), data.inputs, watch.rows):
-                if watch.should_stop(values) and len(members) >= len(kept):
+            fit.rows[None], rows = validation_split(data, self.validation_fraction, self._seed)
+            stopping = EarlyStopping(data, rows, net, self.n_iter_no_change, self.tol)
+            nets, judged = itertools.tee(nets)
+            for values in staged_predictions(judged, data.inputs, rows, self):
+                if stopping.should_stop(values) and len(stopping.losses) >= len(kept):
                     break
-            self.validation_loss_ = watch.losses
-            members = members[: max(len(kept), watch.best_count)]
-        self.estimators_, self.n_estimators_ = members, len(members)
-        self._names = self._names[: len(members)]
+            self.validation_loss_ = stopping.losses
+            nets = itertools.islice(nets, max(len(kept), stopping.best_count))
+        fitted[None] = dict(enumerate(map(Result, nets)))
 
-    def _salvage(self, crew: Crew, earlier: Any) -> str | None:
-        note = super()._salvage(crew, earlier)
-        self.n_estimators_ = len(self._names)
-        return note
+    def _train_further(self, fit: FitContext, fitted: ByFold) -> None:
+        def resume_job(index: int, plan: Plan) -> Job:
+            return fit.resume_job(self.estimators_[index], index, plan)
 
-    def _train_further(self, crew: Crew) -> None:
-        def job(index: int, plan: Plan) -> Job:
-            return crew.resumed(self.estimators_[index], index, plan)
+        nets = self._train_stages(fit, [], len(self.estimators_), resume_job)
+        fitted[None] = dict(enumerate(map(Result, nets)))
 
-        none = Finished([], crew.data.inputs)
-        self.estimators_ = list(self._stages(crew, none, len(self.estimators_), job))
+    def _train_stages(
+        self, fit: FitContext, kept: list[NeuralNet], count: int, job: Callable[[int, Plan], Job]
+    ) -> Iterator[NeuralNet]:
+        """Train the members after `kept`, up to `count` in all, as the iterator is consumed."""
+        plan, indices = self.make_plan(), range(len(kept), count)
+        plan.fixed = FixedMembers(kept, fit.data.inputs, fit.rows.get(None))
+        if plan.together:
+            results = fit.trainer.train([job(index, plan) for index in indices])
+            yield from (result.estimator for result in results)
+            return
+        for index in indices:
+            reason, later = "each member needs those before it", [None] * (count - index - 1)
+            (result,) = fit.trainer.train([job(index, plan)], reason, later)
+            plan.fixed.nets.append(result.estimator)
+            yield result.estimator
 
-    def _staged(self, nets: Any, inputs: Inputs, rows: Any = None) -> Iterator[np.ndarray]:
-        total = torch.zeros(())
-        for net in nets:
-            total = total + predict_scores(net, inputs, rows, self._prediction_device)
-            yield self._from_sum(total, Head(**net.head_))
+    def _after_training(self, fit: FitContext) -> None:
+        self.n_estimators_ = len(self.estimators_)
 
-    def _from_sum(self, total: torch.Tensor, head: Head) -> np.ndarray:
-        return head.prediction(_for_head(self.init_, head) + self._rate * total).numpy()
+    def _aggregation(self) -> BoostedSum:
+        return BoostedSum(Members(self), self._rate, self.init_)
 
-    def _predict(self, inputs: Inputs, rows: np.ndarray | None) -> np.ndarray:
-        total = torch.from_numpy(np.sum(self._outputs(inputs, rows, scores=True), axis=0))
-        return self._from_sum(total, Head(**self.estimators_[0].head_))
+    def _staged(self, X: InputLike) -> Iterator[np.ndarray]:
+        """The probabilities or targets after each member, as matrices."""
+        return staged_predictions(Members(self).estimators, Inputs.for_fitted(X, self), None, self)
 
-    def _member_outputs(self, inputs: Inputs, rows: Any) -> list[np.ndarray]:
-        scores = self._outputs(inputs, rows, scores=True)
-        if self.estimators_[0].head_["task"] == "binary":  # one logit is the second class's lead
-            return [np.hstack([np.zeros_like(own), own]) for own in scores]
-        return scores
-
-    def staged_predict(self, X: Any) -> Iterator[np.ndarray]:
+    def staged_predict(self, X: InputLike) -> Iterator[np.ndarray]:
         """The result of `predict` after each member in turn."""
-        inputs = self._inputs(X)
-        return map(self._decide, self._staged(self.estimators_, inputs))
+        return map(self._decide, self._staged(X))
 
 
-class BoostingClassifier(Classifier, Boosting):
+class BoostingClassifier(Boosting, EnsembleClassifier):
     """A boosted classifier. Its members' outputs are their terms in the logits."""
 
-    def staged_predict_proba(self, X: Any) -> Iterator[np.ndarray]:
+    def staged_predict_proba(self, X: InputLike) -> Iterator[np.ndarray]:
         """The result of `predict_proba` after each member in turn."""
-        inputs = self._inputs(X)
-        return self._staged(self.estimators_, inputs)
+        return self._staged(X)

@@ -1,21 +1,19 @@
-"""The step from the members' table to the prediction: a combiner, or an estimator that learns."""
+"""Check and fit an ensemble's final step: its `combiner` or its `final_estimator`."""
 
 from __future__ import annotations
 
 import contextlib
-from abc import abstractmethod
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import replace
 
 import numpy as np
-from sklearn.base import clone, is_classifier
-from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LinearRegression
-from skorch import NeuralNet
+from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputClassifier
 
 from skens._data._data import Data
 from skens._data._inputs import Inputs
-from skens._training._foreign import check_foreign, predict_foreign, why_foreign
+from skens._training._foreign import check_foreign, why_foreign
 from skens._training._jobs import Job
 from skens._training._trainer import Trainer
 from skens._utils._checks import preview
@@ -24,156 +22,124 @@ from skens.combine import ArithmeticCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
 from skens.combine._targets import Targets
-from skens.ensemble._crew import Crew
-from skens.ensemble._standalone import Standalone
-from skens.ensemble._tasks import Classifier
-from skens.nets._predict import predict
+from skens.ensemble._aggregation import is_frozen_combiner, is_standard_combiner
 
 
-class Combining(Standalone):
-    """An ensemble with a last step after its members."""
-
-    _last_step: ClassVar[str]  # the parameter that gives it; with "_", the attribute that holds it
-
-    @abstractmethod
-    def _default_step(self, data: Data) -> Any:
-        """The last step where none is given."""
-
-    def _prepare_combining(self, crew: Crew) -> bool:
-        step = getattr(self, self._last_step)
-        return self._set_last_step(self._default_step(crew.data) if step is None else step, crew)
-
-    def _learn_combining(self, crew: Crew, table: np.ndarray) -> None:
-        self._learn_last_step(self._fitted_step, crew, table)
-
-    @property
-    def _fitted_step(self) -> Any:
-        return getattr(self, f"{self._last_step}_")
-
-    def _combine_unlearned(self, crew: Crew) -> str:
-        name, step = self._last_step, getattr(self, self._last_step)
-        with contextlib.suppress(ValueError):  # its weights or costs are those of all members
-            if not self._prepare_combining(crew):
-                return ""
-            if _is_ours(step):
-                self._set_last_step(clone(step).set_params(tune=False, learn_cost=False), crew)
-                return f" Its {name} has learned nothing from y."
-        if is_classifier(self):
-            self._set_last_step(ArithmeticCombiner(), crew)
-        else:
-            count, ones = len(self._names), np.eye(self._n_outputs)
-            mean = LinearRegression(fit_intercept=False)
-            mean.fit(np.eye(count * len(ones)), np.tile(ones, (count, 1)) / count)
-            setattr(self, f"{name}_", mean)
-        return f" The members' mean stands in for its {name}."
-
-    def _set_last_step(self, step: Any, crew: Crew) -> bool:
-        """Keep a copy of `step`, fitted if it needs no labels, and say whether it needs them."""
-        self._unmet: str | None = None
-        self._threshold: Any = 0.5
-        step, learns = (None, False) if step is None else self._started(step, crew)
-        setattr(self, f"{self._last_step}_", step)
-        return learns
-
-    def _started(self, step: Any, crew: Crew) -> tuple[Any, bool]:
-        name, classify = self._last_step, is_classifier(self)
-        if isinstance(step, type) or not hasattr(step, "fit") or is_classifier(step) != classify:
-            kind = "a combiner or a classifier" if classify else "a regressor"
-            raise TypeError(f"{name}={step!r:.80} is not valid. Give an instance of {kind}.")
-        step = clone(step)
-        if isinstance(step, FrozenEstimator) and _is_ours(step.estimator):
-            labels = dict(zip(self._names, map(list, self._labels), strict=True))
-            self._step_columns = step.estimator._columns_among(labels)
-            self._threshold = step.estimator._threshold
-            if len(step.classes_) != len(self.classes_):
-                raise ValueError(
-                    f"The frozen {name} predicts {preview(step.classes_)}, but y holds "
-                    f"{preview(self.classes_)}. Give one that was fitted for those."
-                )
-            return step, False
-        if not _is_ours(step):
-            if why_foreign(step):
-                check_foreign(name, step, crew.data)
-                _check_parameters(step)
-            return step, True
-        if step.multilabel and self._task != "multilabel":
-            raise ValueError(
-                f"{name} has multilabel=True, but y has one label per row. Leave multilabel out."
-            )
-        try:
-            self._fit_combiner(step, crew, None)
-        except MissingCostError as error:  # a later step of a pipeline may hold the cost
-            if step._learns:
-                raise
-            self._unmet = f"{error} Pass that combiner as {name}=."
-        return step, step._learns
-
-    def _fit_combiner(self, step: BaseCombiner, crew: Crew, table: np.ndarray | None) -> None:
-        data = crew.data
-        y = data.y if self._task == "multilabel" else self.classes_[data.y]
-        truth = Targets(y, np.ones(len(y)) if data.weights is None else data.weights)
-        labels = dict(zip(self._names, self._labels, strict=True))
-        self._threshold = step._fit_known(labels, self.classes_, truth, table)._threshold
-
-    def _learn_last_step(self, step: Any, crew: Crew, table: np.ndarray) -> None:
-        if _is_ours(step):
-            self._fit_combiner(step, crew, table)
-            return
-        data = replace(crew.data, inputs=Inputs(table, type(step).__name__))
-        seed = derive(self._seed)
-        unseeded = [
-            k for k, v in step.get_params().items() if k.endswith("random_state") and v is None
-        ]
-        step.set_params(**dict.fromkeys(unseeded, seed))
-        Trainer(data).train([Job("The last step", step, seed)])
-
-    def _apply_last_step(self, step: Any, table: np.ndarray) -> np.ndarray:
-        if self._unmet is not None:
-            raise ValueError(self._unmet)
-        if isinstance(step, FrozenEstimator) and _is_ours(step.estimator):
-            step, table = step.estimator, table[:, self._step_columns]
-        if _is_ours(step) and type(step).predict_proba is BaseCombiner.predict_proba:
-            return step._probabilities(table)
-        inputs = Inputs(table, type(step).__name__)
-        if isinstance(step, NeuralNet) and not why_foreign(step):
-            return predict(step, inputs)
-        values = predict_foreign(step, inputs, None, classify=is_classifier(self))
-        if values.shape[1] == self._n_outputs:
-            return values
-        complete = np.zeros((len(values), self._n_outputs))  # y lacked some of the classes
-        complete[:, np.searchsorted(self.classes_, step.classes_)] = values
-        return complete
+def final_step_name(ensemble: BaseEstimator) -> str:
+    """The parameter that gives the final step, or "" if the ensemble has none."""
+    if hasattr(ensemble, "final_estimator"):
+        return "final_estimator"
+    return "combiner" if hasattr(ensemble, "combiner") else ""
 
 
-def _check_parameters(step: Any) -> None:
-    """Have one of scikit-learn's estimators check its parameters, which its `fit` does first."""
-    if not type(step).__module__.startswith("sklearn.") or isinstance(step, FrozenEstimator):
+def prepare_final_step(ensemble: BaseEstimator, data: Data) -> bool:
+    """Check and store a clone of the final step, and return whether `fit_final_step` must follow.
+
+    A combiner that learns nothing from `y` is fitted at once.
+    """
+    if not (name := final_step_name(ensemble)):
+        return False
+    step = getattr(ensemble, name)
+    return _set_step(ensemble, _default_step(name, data) if step is None else step, data)
+
+
+def fit_final_step(ensemble: BaseEstimator, data: Data, table: np.ndarray) -> None:
+    """Fit the final step on the members' out-of-fold predictions."""
+    step = getattr(ensemble, f"{final_step_name(ensemble)}_")
+    if is_standard_combiner(step):
+        _fit_combiner(ensemble, step, data, table)
         return
+    seed = derive(ensemble._seed)
+    unseeded = [k for k, v in step.get_params().items() if k.endswith("random_state") and v is None]
+    step.set_params(**dict.fromkeys(unseeded, seed))
+    data = replace(data, inputs=Inputs(table, type(step).__name__))
+    Trainer(data).train([Job("The last step", step, seed)])
+
+
+def use_untrained_final_step(ensemble: BaseEstimator, data: Data) -> str:
+    """After Ctrl-C, store a final step that needs no training. Returns a note for the warning."""
+    name = final_step_name(ensemble)
+    with contextlib.suppress(ValueError):  # its weights or costs may be for the missing members
+        if not prepare_final_step(ensemble, data):
+            return ""
+        if is_standard_combiner(step := getattr(ensemble, name)):
+            _set_step(ensemble, clone(step).set_params(tune=False, learn_cost=False), data)
+            return f" Its {name} has learned nothing from y."
+    if is_classifier(ensemble):
+        _set_step(ensemble, ArithmeticCombiner(), data)
+    else:
+        count, identity = len(ensemble._names), np.eye(data.n_outputs)
+        mean = LinearRegression(fit_intercept=False)
+        mean.fit(np.eye(count * data.n_outputs), np.tile(identity, (count, 1)) / count)
+        setattr(ensemble, f"{name}_", mean)
+    return f" The members' mean stands in for its {name}."
+
+
+def _default_step(name: str, data: Data) -> BaseEstimator | None:
+    if name == "combiner":
+        return ArithmeticCombiner() if data.task == "multiclass" else None
+    if data.task == "regression":
+        return LinearRegression(positive=True)  # scale-free, and stable for correlated members
+    logistic = LogisticRegression(max_iter=1000)
+    if data.task == "multiclass":
+        return logistic
+    # The first copes with a label that never occurs, and the second takes weights.
+    return (OneVsRestClassifier if data.weights is None else MultiOutputClassifier)(logistic)
+
+
+def _set_step(ensemble: BaseEstimator, step: BaseEstimator | None, data: Data) -> bool:
+    name, classify = final_step_name(ensemble), is_classifier(ensemble)
+    ensemble._unmet = None  # the error that `predict` raises if the combiner lacks a cost
+    ensemble._threshold = 0.5  # for multi-label predictions
+    if step is None:
+        setattr(ensemble, f"{name}_", None)
+        return False
+    if isinstance(step, type) or not hasattr(step, "fit") or is_classifier(step) != classify:
+        kind = "a combiner or a classifier" if classify else "a regressor"
+        raise TypeError(f"{name}={step!r:.80} is not valid. Give an instance of {kind}.")
+    setattr(ensemble, f"{name}_", step := clone(step))
+    if is_frozen_combiner(step):
+        labels = dict(zip(ensemble._names, map(list, ensemble._labels), strict=True))
+        ensemble._step_columns = step.estimator._columns_among(labels)
+        ensemble._threshold = step.estimator._threshold
+        if len(step.classes_) != len(ensemble.classes_):
+            raise ValueError(
+                f"The frozen {name} predicts {preview(step.classes_)}, but y holds "
+                f"{preview(ensemble.classes_)}. Give one that was fitted for those."
+            )
+        return False
+    if not is_standard_combiner(step):
+        if why_foreign(step):
+            check_foreign(name, step, data)
+            _check_sklearn_params(step)
+        return True
+    if step.multilabel and data.task != "multilabel":
+        raise ValueError(
+            f"{name} has multilabel=True, but y has one label per row. Leave multilabel out."
+        )
     try:
-        clone(step).fit(np.empty((0, 1)), np.empty(0))
-    except Exception as error:
-        if isinstance(error, ValueError) and isinstance(error, TypeError):  # as only that error is
+        _fit_combiner(ensemble, step, data, None)
+    except MissingCostError as error:  # a later step of a pipeline may hold the cost
+        if step._learns:
             raise
+        ensemble._unmet = f"{error} Pass that combiner as {name}=."
+    return step._learns
 
 
-def _is_ours(step: Any) -> bool:
-    return isinstance(step, BaseCombiner) and type(step).fit is BaseCombiner.fit
+def _fit_combiner(
+    ensemble: BaseEstimator, step: BaseCombiner, data: Data, table: np.ndarray | None
+) -> None:
+    y = data.y if data.task == "multilabel" else ensemble.classes_[data.y]
+    targets = Targets(y, np.ones(len(y)) if data.weights is None else data.weights)
+    labels = dict(zip(ensemble._names, ensemble._labels, strict=True))
+    ensemble._threshold = step._fit_known(labels, ensemble.classes_, targets, table)._threshold
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class CombiningClassifier(Classifier, Combining):
-    """A classifier whose members' probabilities go through `combiner`."""
+def _check_sklearn_params(step: BaseEstimator) -> None:
+    """Report an invalid parameter of a scikit-learn estimator before the members are trained.
 
-    combiner: Any = None
-
-    _last_step = "combiner"
-
-    def _default_step(self, data: Data) -> Any:
-        return None if data.task == "multilabel" else ArithmeticCombiner()
-
-    def _combine(self, table: np.ndarray) -> np.ndarray:
-        step = self._fitted_step
-        # Only our combiners know what to do where a member abstains.
-        if not isinstance(step, BaseCombiner) and (step is None or np.isnan(table).any()):
-            return super()._combine(table)
-        return self._apply_last_step(step, table)
+    scikit-learn has no public method for this. Should the private one go, `fit` reports it later.
+    """
+    cls, needed = type(step), ("_parameter_constraints", "_validate_params")
+    if cls.__module__.startswith("sklearn.") and all(hasattr(cls, name) for name in needed):
+        step._validate_params()

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeAlias
 
-from skens._utils._checks import check_device
+from sklearn.base import BaseEstimator
+
+from skens._utils._checks import check_device, device_if_present
+from skens._utils._typing import Device
+
+Devices: TypeAlias = Device | list[Device] | tuple[Device, ...] | None
 
 
-def listed_devices(device: Any) -> list[Any]:
+def listed_devices(device: Devices) -> list[Device]:
     """The devices that the parameter names."""
     if isinstance(device, list | tuple):
         return list(device)
     return [] if device is None else [device]
 
 
-def check_devices(device: Any) -> None:
+def available_device(device: Devices) -> Devices:
+    """`device`, or None if a stored ensemble was loaded on a machine that lacks it."""
+    devices = [device_if_present(each) for each in listed_devices(device)]
+    return device if devices and None not in devices else None
+
+
+def check_devices(device: Devices) -> None:
     """Require None, or devices that this machine has."""
     devices = listed_devices(device)
     if device is not None and (not devices or any(each is None for each in devices)):
@@ -26,7 +37,7 @@ def check_devices(device: Any) -> None:
         check_device(each)
 
 
-def check_one_device(ensemble: Any, cause: str) -> None:
+def check_one_device(ensemble: BaseEstimator, cause: str) -> None:
     """Refuse a list of devices where, for this `cause`, all but one would stand idle."""
     if len(devices := listed_devices(ensemble.device)) > 1:
         raise ValueError(

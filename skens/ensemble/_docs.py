@@ -117,13 +117,13 @@ True
 """
 
 
-def leaf(parameters: str = "", *attributes: str) -> Callable[[Class], Class]:
-    """Add the sections to the docstring of a public ensemble, given its strategy's own entries."""
+def with_sections(parameters: str = "", *attributes: str) -> Callable[[Class], Class]:
+    """Add the numpydoc sections to an ensemble's docstring, given its strategy's entries."""
 
     def decorate(cls: Any) -> Any:
         if not cls.__doc__:  # under python -OO
             return cls
-        names = {field.name for field in dataclasses.fields(cls)}
+        names = {field.name for field in dataclasses.fields(cls) if field.init}
         classifies = issubclass(cls, ClassifierMixin)
         members = "any_estimator" if cls._takes_any_estimator else "net"
         optional = {"combiner": "combiner", "cv": "folds", "class_weight": "class_weight"}

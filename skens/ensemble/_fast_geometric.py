@@ -11,12 +11,10 @@ from skorch.callbacks import EarlyStopping, LRScheduler
 from skens._training._jobs import Job
 from skens._training._plan import Plan, Schedule
 from skens._utils._checks import check_positive
-from skens.ensemble._combining import CombiningClassifier
-from skens.ensemble._crew import Crew
-from skens.ensemble._docs import leaf
+from skens.ensemble._context import FitContext
+from skens.ensemble._docs import with_sections
 from skens.ensemble._one_net import OneNet
-from skens.ensemble._standalone import Team
-from skens.ensemble._tasks import Regressor
+from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
 
 _PARAMETERS = """
 cycle : int, default=4
@@ -29,19 +27,19 @@ lr_min : float, optional
 """
 
 
-class _FirstTraining(Plan):
+class _PretrainingPlan(Plan):
     hold_out = None  # the cycles would go on from its best epoch, and undo the stop
 
 
 @dataclass
-class _Triangles(Plan):
+class _CyclicPlan(Plan):
     count: int
     cycle: int
     lr_max: float | None
     lr_min: float | None
 
     hold_out = None
-    paused_callbacks = (LRScheduler, EarlyStopping)  # they have had their say in the first training
+    paused_callbacks = (LRScheduler, EarlyStopping)  # these act on the pretraining only
 
     def rates(self, lr: float) -> tuple[float, float]:
         high = lr if self.lr_max is None else self.lr_max
@@ -73,23 +71,23 @@ class _FastGeometric(OneNet):
         check_positive("lr_max", self.lr_max, also=[None])
         check_positive("lr_min", self.lr_min, also=[None, 0, 0.0])
 
-    def _cycles(self, count: int) -> _Triangles:
-        return _Triangles(count, self.cycle, self.lr_max, self.lr_min)
+    def _cycle_plan(self, count: int) -> _CyclicPlan:
+        return _CyclicPlan(count, self.cycle, self.lr_max, self.lr_min)
 
-    def _start(self, crew: Crew, teams: list[Team], plan: Plan) -> list[Job]:
-        net = crew.templates[0].estimator
-        lr = net.get_params_for("optimizer").get("lr", net.lr)
-        self._cycles(1).rates(lr)  # refused before any training
-        crew.check_plan(net, plan)
-        later = [self.cycle * (self.n_estimators - 0.5)] * len(teams)
-        first = crew.train(super()._start(crew, teams, _FirstTraining()), later=later)
-        pairs = zip(first, teams, strict=True)
-        return [crew.resumed(done.estimator, 0, plan, team.rows, team.fold) for done, team in pairs]
+    def _first_jobs(self, fit: FitContext, folds: list[int | None], plan: Plan) -> list[Job]:
+        net = fit.templates[0].estimator
+        # Check the rates and the net before the pretraining takes its time.
+        self._cycle_plan(1).rates(net.get_params_for("optimizer").get("lr", net.lr))
+        fit.check_plan(net, plan)
+        jobs = super()._first_jobs(fit, folds, _PretrainingPlan())
+        later = [self.cycle * (self.n_estimators - 0.5)] * len(folds)
+        pretrained = zip(fit.trainer.train(jobs, later=later), folds, strict=True)
+        return [fit.resume_job(result.estimator, 0, plan, fold) for result, fold in pretrained]
 
 
-@leaf(_PARAMETERS)
+@with_sections(_PARAMETERS)
 @dataclass(eq=False, repr=False)
-class FastGeometricClassifier(_FastGeometric, CombiningClassifier):
+class FastGeometricClassifier(_FastGeometric, EnsembleClassifier):
     """A vote of copies of one net, taken as it travels between optima (Garipov et al., 2018).
 
     The net is first trained with its own settings. Then its learning rate goes down and up in
@@ -98,9 +96,9 @@ class FastGeometricClassifier(_FastGeometric, CombiningClassifier):
     """
 
 
-@leaf(_PARAMETERS)
+@with_sections(_PARAMETERS)
 @dataclass(eq=False, repr=False)
-class FastGeometricRegressor(_FastGeometric, Regressor):
+class FastGeometricRegressor(_FastGeometric, EnsembleRegressor):
     """The mean of copies of one net, taken as it travels between optima (Garipov et al., 2018).
 
     The net is first trained with its own settings. Then its learning rate goes down and up in

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
+from sklearn.base import BaseEstimator
 from skorch import NeuralNet
 from skorch.callbacks import LoadInitState
 from torch import nn
@@ -14,8 +16,10 @@ from skens._training._skorch import has_callback
 from skens._utils._checks import preview
 from skens._utils._warnings import warn
 
+Reinitialize: TypeAlias = bool | str | Sequence[str] | None
 
-def check_reinitialize(reinitialize: Any) -> None:
+
+def check_reinitialize(reinitialize: Reinitialize) -> None:
     """Require None, a boolean or name patterns."""
     patterns = [reinitialize] if isinstance(reinitialize, str) else reinitialize
     listed = isinstance(patterns, list | tuple) and all(isinstance(p, str) for p in patterns)
@@ -26,7 +30,7 @@ def check_reinitialize(reinitialize: Any) -> None:
         )
 
 
-def shared_start(estimator: Any) -> str | None:
+def shared_start(estimator: BaseEstimator | None) -> str | None:
     """Why copies of an estimator start from the same weights, or None if they don't."""
     if not isinstance(estimator, NeuralNet):
         return None
@@ -41,7 +45,7 @@ def shared_start(estimator: Any) -> str | None:
     return None
 
 
-def warn_if_alike(estimator: Any) -> None:
+def warn_if_alike(estimator: BaseEstimator | None) -> None:
     """Warn that copies of a net start from the same weights, if they do."""
     if cause := shared_start(estimator):
         warn(
@@ -58,7 +62,7 @@ class Restart(NamedTuple):
     shared: bool  # whether the weights that stay are the same in all members
 
     @classmethod
-    def of(cls, reinitialize: Any, estimator: Any) -> Restart | None:
+    def of(cls, reinitialize: Reinitialize, estimator: BaseEstimator | None) -> Restart | None:
         """The restart that a value of `reinitialize` asks for."""
         if not reinitialize:
             return None

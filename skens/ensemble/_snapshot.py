@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from skorch import NeuralNet
 from skorch.callbacks import EarlyStopping, LRScheduler
 
 from skens._training._plan import Plan, Schedule, cosine
-from skens.ensemble._combining import CombiningClassifier
-from skens.ensemble._crew import Crew
-from skens.ensemble._docs import leaf
+from skens.ensemble._context import FitContext
+from skens.ensemble._docs import with_sections
+from skens.ensemble._members import ByFold
 from skens.ensemble._one_net import OneNet
-from skens.ensemble._tasks import Regressor
+from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
 
 
 @dataclass
-class _Restarts(Plan):
+class _SnapshotPlan(Plan):
     count: int
     cycles_in_budget: int  # how many cycles the net's max_epochs are divided into
 
     hold_out = None
 
     def check(self, net: NeuralNet) -> None:
-        rivals = (LRScheduler, EarlyStopping)
+        schedulers = (LRScheduler, EarlyStopping)
         found = [
-            f"the callback {type(c).__name__}" for _, c in net.callbacks_ if isinstance(c, rivals)
+            f"the callback {type(c).__name__}"
+            for _, c in net.callbacks_
+            if isinstance(c, schedulers)
         ]
         if getattr(net, "lr_schedule", "auto") != "auto":
             found.append(f"lr_schedule={net.lr_schedule!r}")
@@ -45,18 +46,18 @@ class _Restarts(Plan):
 
 
 class _Snapshot(OneNet):
-    def _fit_members(self, crew: Crew, earlier: Any) -> np.ndarray | None:
-        if earlier is None:  # a warm start adds cycles of the same length
+    def _add_members(self, fit: FitContext, fitted: ByFold) -> None:
+        if fit.earlier is None:  # a warm start adds cycles of the same length
             self._cycles_in_budget = self.n_estimators
-        return super()._fit_members(crew, earlier)
+        super()._add_members(fit, fitted)
 
-    def _cycles(self, count: int) -> Plan:
-        return _Restarts(count, self._cycles_in_budget)
+    def _cycle_plan(self, count: int) -> Plan:
+        return _SnapshotPlan(count, self._cycles_in_budget)
 
 
-@leaf()
+@with_sections()
 @dataclass(eq=False, repr=False)
-class SnapshotEnsembleClassifier(_Snapshot, CombiningClassifier):
+class SnapshotEnsembleClassifier(_Snapshot, EnsembleClassifier):
     """A vote of copies of one net, for the cost of training one (Huang et al., 2017).
 
     The net's `max_epochs` are divided into `n_estimators` cycles. In each, the learning rate falls
@@ -64,9 +65,9 @@ class SnapshotEnsembleClassifier(_Snapshot, CombiningClassifier):
     """
 
 
-@leaf()
+@with_sections()
 @dataclass(eq=False, repr=False)
-class SnapshotEnsembleRegressor(_Snapshot, Regressor):
+class SnapshotEnsembleRegressor(_Snapshot, EnsembleRegressor):
     """The mean of copies of one net, for the cost of training one (Huang et al., 2017).
 
     The net's `max_epochs` are divided into `n_estimators` cycles. In each, the learning rate falls

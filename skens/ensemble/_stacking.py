@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from sklearn.linear_model import LinearRegression, LogisticRegression
-from sklearn.multiclass import OneVsRestClassifier
-from sklearn.multioutput import MultiOutputClassifier
+from sklearn.base import BaseEstimator
 
-from skens._data._data import Data
-from skens.ensemble._combining import Combining
-from skens.ensemble._docs import leaf
-from skens.ensemble._tasks import Classifier, Regressor
+from skens.ensemble._base import BaseEnsemble, no_parameter
+from skens.ensemble._docs import with_sections
+from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
 
 _PARAMETERS = """
 final_estimator : estimator or combiner, optional
@@ -28,33 +23,20 @@ final_estimator_ : estimator
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class _Stacking(Combining):
-    final_estimator: Any = None
+class _Stacking(BaseEnsemble):
+    final_estimator: BaseEstimator | None = None
+    combiner: None = no_parameter()
 
-    _takes_any_estimator = True
-    _takes_lists = True
-    _last_step = "final_estimator"
-
-    def _default_step(self, data: Data) -> Any:
-        if data.task == "regression":
-            return LinearRegression(positive=True)  # free of y's scale, and steady on like members
-        logistic = LogisticRegression(max_iter=1000)
-        if data.task == "multiclass":
-            return logistic
-        # The first copes with a label that never occurs, and the second takes weights.
-        return (OneVsRestClassifier if data.weights is None else MultiOutputClassifier)(logistic)
-
-    def _combine(self, table: np.ndarray) -> np.ndarray:
-        return self._apply_last_step(self._fitted_step, table)
+    _takes_any_estimator = _takes_lists = True
 
 
-@leaf(_PARAMETERS, _ATTRIBUTES)
+@with_sections(_PARAMETERS, _ATTRIBUTES)
 @dataclass(eq=False, repr=False)
-class StackingClassifier(_Stacking, Classifier):
+class StackingClassifier(_Stacking, EnsembleClassifier):
     """A classifier that learns from its members' out-of-fold probabilities (Wolpert, 1992)."""
 
 
-@leaf(_PARAMETERS, _ATTRIBUTES)
+@with_sections(_PARAMETERS, _ATTRIBUTES)
 @dataclass(eq=False, repr=False)
-class StackingRegressor(_Stacking, Regressor):
+class StackingRegressor(_Stacking, EnsembleRegressor):
     """A regressor that learns from its members' out-of-fold predictions (Wolpert, 1992)."""

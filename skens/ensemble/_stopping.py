@@ -15,8 +15,8 @@ def uses_absolute_error(net: NeuralNet) -> bool:
     return net.criterion is torch.nn.L1Loss or isinstance(net.criterion, torch.nn.L1Loss)
 
 
-def hold_out(data: Data, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to train on and those to judge by, with groups whole, or else classes in balance."""
+def validation_split(data: Data, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation rows. Groups are kept whole, or else classes are stratified."""
     rows = np.arange(len(data)) if data.weights is None else np.flatnonzero(data.weights)
     groups = None if data.groups is None else data.groups[rows]
     splitter = ShuffleSplit if groups is None else GroupShuffleSplit
@@ -35,13 +35,13 @@ def hold_out(data: Data, share: float, seed: int) -> tuple[np.ndarray, np.ndarra
     return np.sort(rows[sides[0]]), np.sort(rows[sides[1]])
 
 
-class Watch:
-    """The loss on held-out rows after each member."""
+class EarlyStopping:
+    """Tracks the loss on the validation rows after each member."""
 
     def __init__(
         self, data: Data, rows: np.ndarray, net: NeuralNet, patience: int, tol: float
     ) -> None:
-        self.rows, self._patience, self._tol = rows, patience, tol
+        self._patience, self._tol = patience, tol
         self._task, self._y = data.task, data.y[rows]
         self._weights = None if data.weights is None else data.weights[rows]
         self._power = 1 if uses_absolute_error(net) else 2
@@ -49,11 +49,10 @@ class Watch:
         self.best_count = 0
 
     def should_stop(self, predictions: np.ndarray) -> bool:
-        """Take in the predictions after one more member, and say whether patience has run out."""
+        """Record the loss after one more member, and return whether patience has run out."""
         self.losses.append(float(np.average(self._row_losses(predictions), weights=self._weights)))
-        if not self.best_count or self.losses[-1] < self.losses[self.best_count - 1] * (
-            1 - self._tol
-        ):
+        best = self.losses[self.best_count - 1]
+        if not self.best_count or self.losses[-1] < best * (1 - self._tol):
             self.best_count = len(self.losses)
         return len(self.losses) - self.best_count >= self._patience
 

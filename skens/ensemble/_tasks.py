@@ -6,61 +6,70 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils import Bunch, get_tags
+from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
+from skens._training._probe import wants_variance
 from skens._utils._checks import check_option
+from skens._utils._typing import ArrayLike, InputLike
 from skens.combine._base import BaseCombiner
 from skens.ensemble import _uncertainty
-from skens.ensemble._base import BaseEnsemble
+from skens.ensemble._base import TASK_CLASSES, BaseEnsemble
+from skens.ensemble._templates import other_estimators
 
 Self = TypeVar("Self", bound=BaseEnsemble)
 
 
-def _members_train_further(ensemble: BaseEnsemble) -> bool:
-    for member in ensemble._other_estimators():
+def _members_have_partial_fit(ensemble: BaseEnsemble) -> bool:
+    for member in other_estimators(ensemble.estimator):
         if not (isinstance(member, FrozenEstimator) or hasattr(member, "partial_fit")):
             raise AttributeError(f"A member, {type(member).__name__}, has no partial_fit.")
     return True
 
 
+def _predict(ensemble: BaseEnsemble, X: InputLike) -> np.ndarray:
+    predict = ensemble._aggregation().predict
+    return ensemble._in_chunks(lambda inputs, rows: ensemble._decide(predict(inputs, rows)), X)
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
-class Classifier(ClassifierMixin, BaseEnsemble):
+class EnsembleClassifier(ClassifierMixin, BaseEnsemble):
     """An ensemble that predicts labels."""
 
-    class_weight: Any = None
+    combiner: BaseEstimator | None = None
+    class_weight: dict | list[dict] | str | None = None
 
-    @available_if(_members_train_further)
+    @available_if(_members_have_partial_fit)
     def partial_fit(
         self: Self,
-        X: Any,
-        y: Any = None,
-        classes: Any = None,
-        sample_weight: Any = None,
-        groups: Any = None,
+        X: InputLike,
+        y: ArrayLike | None = None,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> Self:
         """Train the members further. The first call makes them, and takes all labels in `classes`.
 
         Each net trains for its `max_epochs`, or for one epoch if that is "auto".
         """
-        return self._partial_fit(X, y, sample_weight, groups, classes=classes)
+        return self._partial_fit((X, y, sample_weight, groups), classes)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: InputLike) -> np.ndarray:
         """The probabilities, of shape (n_samples, n_classes), in the order of `classes_`."""
-        return self._in_chunks(self._predict, X)
+        return self._in_chunks(self._aggregation().predict, X)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: InputLike) -> np.ndarray:
         """The most probable label; for multi-label `y`, whether each is more likely than not.
 
         A combiner's `threshold` takes the place of one half.
         """
-        return self._in_chunks(self._decided, X)
+        return _predict(self, X)
 
-    @available_if(_uncertainty.members_stand_alone)
-    def predict_uncertainty(self, X: Any) -> Bunch:
-        """How unsure the members are of each row, and why, as entropies in nats.
+    @available_if(_uncertainty.pools_predictions)
+    def predict_uncertainty(self, X: InputLike) -> Bunch:
+        """Split the predictive entropy of each row, in nats, into its two sources.
 
         Members count by the combiner's weights, and go through its cost or kernel if it has one.
         For multi-label `y`, the labels' entropies are added up.
@@ -84,15 +93,10 @@ class Classifier(ClassifierMixin, BaseEnsemble):
         """
         return _uncertainty.entropies(self, X)
 
-    def _decide(self, proba: np.ndarray) -> np.ndarray:
-        if self._task == "multilabel":
-            return (proba > getattr(self, "_threshold", 0.5)).astype(self._y_form[1])
-        return self.classes_[proba.argmax(axis=1)]
-
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        members = [get_tags(member).classifier_tags for member in self._other_estimators()]
-        able = all(own is not None and own.multi_label for own in members)
+        members = [get_tags(member).classifier_tags for member in other_estimators(self.estimator)]
+        able = all(each is not None and each.multi_label for each in members)
         combiner = getattr(self, "combiner", None)
         tags.classifier_tags.multi_label = able and (
             combiner is None or isinstance(combiner, BaseCombiner)
@@ -100,24 +104,33 @@ class Classifier(ClassifierMixin, BaseEnsemble):
         return tags
 
 
-class Regressor(RegressorMixin, BaseEnsemble):
+class EnsembleRegressor(RegressorMixin, BaseEnsemble):
     """An ensemble that predicts numbers."""
 
-    @available_if(_members_train_further)
+    @available_if(_members_have_partial_fit)
     def partial_fit(
-        self: Self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+        self: Self,
+        X: InputLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> Self:
         """Train the members further. The first call makes them.
 
         Each net trains for its `max_epochs`, or for one epoch if that is "auto".
         """
-        return self._partial_fit(X, y, sample_weight, groups)
+        return self._partial_fit((X, y, sample_weight, groups))
 
     def _check_params(self) -> None:
         super()._check_params()
-        _uncertainty.check_distribution(self)
+        if self._sums_scores and wants_variance(self.estimator):
+            raise ValueError(
+                f"The net has distribution='normal', but a member of {type(self).__name__} is a "
+                "term in a sum, and has no variance of its own. Leave distribution out, or use an "
+                "ensemble whose members stand alone, such as VotingRegressor."
+            )
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+    def predict(self, X: InputLike, return_std: bool = False) -> Any:
         """The predictions, in the shape and units of the `y` given to `fit`.
 
         With `return_std`, a pair of them and their standard deviations. These are the root of the
@@ -126,13 +139,13 @@ class Regressor(RegressorMixin, BaseEnsemble):
         """
         check_option("return_std", return_std, [False, True])
         if not return_std:
-            return self._in_chunks(self._decided, X)
+            return _predict(self, X)
         mean, parts = _uncertainty.variances(self, X)
         return mean, np.sqrt(parts.total)
 
-    @available_if(_uncertainty.members_stand_alone)
-    def predict_uncertainty(self, X: Any) -> Bunch:
-        """How unsure the members are of each row, and why, as variances in the units of `y`.
+    @available_if(_uncertainty.pools_predictions)
+    def predict_uncertainty(self, X: InputLike) -> Bunch:
+        """Split the predictive variance of each row, in squared units of `y`, into its sources.
 
         A member gives a variance if it is a ``NetRegressor(distribution="normal")``, or if its
         `predict` takes `return_std`. If none does, a warning says that the noise is left out.
@@ -156,11 +169,11 @@ class Regressor(RegressorMixin, BaseEnsemble):
         """
         return _uncertainty.variances(self, X)[1]
 
-    def _decide(self, values: np.ndarray) -> np.ndarray:
-        return values[:, 0] if self._y_form[0] == 1 else values
-
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        members = [get_tags(member).target_tags for member in self._other_estimators()]
-        tags.target_tags.multi_output = all(own.multi_output for own in members)
+        members = [get_tags(member).target_tags for member in other_estimators(self.estimator)]
+        tags.target_tags.multi_output = all(each.multi_output for each in members)
         return tags
+
+
+TASK_CLASSES.update({ClassifierMixin: EnsembleClassifier, RegressorMixin: EnsembleRegressor})

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier, is_regressor
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier, is_regressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet, NeuralNetBinaryClassifier
@@ -15,19 +16,23 @@ from torch import nn
 from skens._utils._checks import preview
 from skens._utils._memory import check_fits
 from skens._utils._warnings import warn
+from skens.ensemble._restart import warn_if_alike
 from skens.nets import NetClassifier, NetRegressor
 from skens.nets._settings import check_net
 
+MemberLike: TypeAlias = BaseEstimator | NeuralNet | nn.Module | type[nn.Module] | None
+EstimatorLike: TypeAlias = MemberLike | Sequence[tuple[str, MemberLike | str]]
+
 DEFAULT_COUNT = 10
-_LEAST_NET_BYTES, _LEAST_BYTES = 50_000, 2_000  # of a fitted member's Python objects alone
+_MIN_NET_BYTES, _MIN_BYTES = 50_000, 2_000  # of a fitted member's Python objects alone
 
 
 class Template(NamedTuple):
-    """What one member is made from. Copies share one `estimator`; a list's members have names."""
+    """What one member is made from. Copies share one `estimator`."""
 
     name: str
-    estimator: Any
-    listed: bool
+    estimator: BaseEstimator
+    listed: bool  # whether it comes from a list of (name, estimator)
 
     @property
     def frozen(self) -> bool:
@@ -35,7 +40,7 @@ class Template(NamedTuple):
         return isinstance(self.estimator, FrozenEstimator)
 
 
-def is_member_list(estimator: Any) -> bool:
+def is_member_list(estimator: EstimatorLike) -> bool:
     """Whether `estimator` is a well-formed list of (name, estimator)."""
     return isinstance(estimator, list | tuple) and all(
         isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str)
@@ -43,14 +48,25 @@ def is_member_list(estimator: Any) -> bool:
     )
 
 
-def read_templates(ensemble: Any) -> list[Template]:
+def listed_members(estimator: EstimatorLike) -> dict[str, MemberLike]:
+    """The members by name if `estimator` is a list of them, and else an empty dict."""
+    return dict(estimator) if is_member_list(estimator) else {}
+
+
+def other_estimators(estimator: EstimatorLike) -> list[BaseEstimator]:
+    """The estimators in the parameter that are neither nets nor modules."""
+    given = list(listed_members(estimator).values()) or [estimator]
+    return [e for e in given if hasattr(e, "fit") and not isinstance(e, NeuralNet | type)]
+
+
+def read_templates(ensemble: BaseEstimator) -> list[Template]:
     """A template for each member of an ensemble."""
     given, whom = ensemble.estimator, type(ensemble).__name__
     if not isinstance(given, list | tuple | FrozenEstimator):
         estimator = _as_estimator("estimator", given, ensemble)
-        each = _LEAST_NET_BYTES if isinstance(estimator, NeuralNet) else _LEAST_BYTES
+        n_bytes = _MIN_NET_BYTES if isinstance(estimator, NeuralNet) else _MIN_BYTES
         count = int(ensemble.n_estimators)
-        check_fits(count * each, None, f"n_estimators={count:,}", "Lower it.")
+        check_fits(count * n_bytes, None, f"n_estimators={count:,}", "Lower it.")
         return [Template(f"member{i}", estimator, False) for i in range(ensemble.n_estimators)]
     if not ensemble._takes_lists:
         raise ValueError(
@@ -82,7 +98,7 @@ def read_templates(ensemble: Any) -> list[Template]:
     return [Template(name, made[id(each)], True) for name, each in pairs]
 
 
-def _as_estimator(who: str, given: Any, ensemble: Any) -> Any:
+def _as_estimator(who: str, given: MemberLike, ensemble: BaseEstimator) -> BaseEstimator:
     classify, whom = is_classifier(ensemble), type(ensemble).__name__
     net = NetClassifier if classify else NetRegressor
     if given is None:
@@ -110,29 +126,33 @@ def _as_estimator(who: str, given: Any, ensemble: Any) -> Any:
     return given
 
 
-def warn_of_unused_settings(net: Any, ensemble: Any) -> None:
-    """Warn of what a net has been given that its copies in this ensemble can't act on."""
-    if not isinstance(net, NeuralNet):
-        return
-    messages = []
+def warn_of_settings(templates: list[Template], ensemble: BaseEstimator) -> None:
+    """Warn if members would start from the same weights, or ignore a setting of their net."""
+    copies = Counter(id(template.estimator) for template in templates)
+    for key, net in {id(each.estimator): each.estimator for each in templates}.items():
+        if isinstance(net, NeuralNet):
+            if ensemble.reinitialize is None and not ensemble._one_net and copies[key] > 1:
+                warn_if_alike(net)
+            _warn_of_unused_settings(net, ensemble)
+
+
+def _warn_of_unused_settings(net: NeuralNet, ensemble: BaseEstimator) -> None:
     keeps_weights = net.warm_start or ensemble.reinitialize not in (None, True)
     if keeps_weights and net.initialized_ and net.module_ is not net.module:
-        messages.append(
+        warn(
             "The net is fitted, but the members are made from its parameters, without its weights. "
             "To start from them, set module=net.module_; to keep them, use a FrozenEstimator."
         )
     if isinstance(net, NeuralNetBinaryClassifier) and net.threshold != 0.5:
-        messages.append(
+        warn(
             f"The net's threshold={net.threshold} has no effect on the ensemble's predict. Wrap "
             "the ensemble in scikit-learn's FixedThresholdClassifier."
         )
-    if ensemble._uses_raw_outputs and callable(net.predict_nonlinearity):
-        messages.append(
+    if ensemble._sums_scores and callable(net.predict_nonlinearity):
+        warn(
             f"The net's predict_nonlinearity has no effect on {type(ensemble).__name__}, which "
             "adds up the modules' raw outputs. Move it into the module."
         )
-    for message in messages:
-        warn(message)
 
 
 def declared_classes(templates: list[Template], y: np.ndarray) -> np.ndarray | None:

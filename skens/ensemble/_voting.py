@@ -4,24 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from skens.ensemble._combining import CombiningClassifier
-from skens.ensemble._docs import leaf
-from skens.ensemble._standalone import Standalone
-from skens.ensemble._tasks import Regressor
+from skens.ensemble._docs import with_sections
+from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
 
 
-class _Voting(Standalone):
-    _takes_any_estimator = True
-    _takes_lists = True
-
-
-@leaf()
+@with_sections()
 @dataclass(eq=False, repr=False)
-class VotingClassifier(_Voting, CombiningClassifier):
+class VotingClassifier(EnsembleClassifier):
     """Members that each train on all rows, merged by a combiner: a deep ensemble."""
 
+    _takes_any_estimator = _takes_lists = True
 
-@leaf()
+
+@with_sections()
 @dataclass(eq=False, repr=False)
-class VotingRegressor(_Voting, Regressor):
+class VotingRegressor(EnsembleRegressor):
     """The mean of members that each train on all rows: a deep ensemble."""
+
+    _takes_any_estimator = _takes_lists = True

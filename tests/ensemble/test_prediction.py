@@ -22,7 +22,7 @@ from skens import (
     VotingClassifier,
     VotingRegressor,
 )
-from skens.ensemble import _boosting, _finished, _fitted
+from skens.ensemble import _additive, _aggregation, _base
 from skens.nets import SoftTree
 from tests.helpers import ENSEMBLES, Net, batch_norm, classifier, flat, log_softmax, regressor
 
@@ -70,8 +70,8 @@ def test_every_strategy_predicts_in_one_pass_and_in_chunks(cls, blobs, monkeypat
     expected = {method: getattr(looped, method)(X) for method in methods}
     labels = ensemble.predict(X)
     assert (passes(ensemble.predict, X), passes(looped.predict, X)) == (1, 3)
-    monkeypatch.setattr(_fitted, "_CHUNK_VALUES", 0)
-    monkeypatch.setattr(_fitted, "_LEAST_CHUNK_ROWS", 50)
+    monkeypatch.setattr(_base, "_CHUNK_VALUES", 0)
+    monkeypatch.setattr(_base, "_MIN_CHUNK_ROWS", 50)
     assert_allclose(ensemble.predict(X), labels, rtol=1e-12)
     assert CALLS[-3:] == [150, 150, 60]
     for method in methods:
@@ -299,7 +299,7 @@ def test_bad_input_raises_and_does_not_turn_stacking_off(blobs):
 
 def test_the_members_table_is_never_held_whole(blobs, monkeypatch):
     X, y = blobs
-    monkeypatch.setattr(_fitted, "_CHUNK_VALUES", 2**15)
+    monkeypatch.setattr(_base, "_CHUNK_VALUES", 2**15)
     ensemble, many = untrained(Net, X, y, count=20), np.tile(X, (400, 1))
     first = ensemble.predict_proba(X)
     tracemalloc.start()
@@ -317,8 +317,8 @@ def test_boosting_predicts_a_row_once_for_each_member(blobs, monkeypatch):
         counts.setdefault(id(net), np.zeros(len(inputs)))[... if rows is None else rows] += 1
         return plain(net, inputs, rows, device)
 
-    counts, plain = {}, _boosting.predict_scores
-    for module in (_boosting, _finished):
+    counts, plain = {}, _aggregation.predict_scores
+    for module in (_aggregation, _additive):
         monkeypatch.setattr(module, "predict_scores", counted)
     GradientBoostingClassifier(classifier(max_epochs=1), 3, n_iter_no_change=3).fit(*blobs)
     assert_array_equal(list(counts.values())[:2], np.ones((2, 120)))

@@ -28,7 +28,7 @@ from skens import (
     WassersteinCombiner,
 )
 from skens.costs import from_mapping
-from skens.ensemble import _fitted, _uncertainty
+from skens.ensemble import _base, _uncertainty
 from skens.nets import SoftTree
 from tests.helpers import CLASSIFIERS, ENSEMBLES, REGRESSORS, Net64, weights_of
 
@@ -191,8 +191,8 @@ def test_a_pipeline_passes_return_std_on(plane):
 def test_chunked_equals_whole(plane, blobs, monkeypatch):
     cases = [(VotingRegressor(normal(), 2), *plane), (VotingClassifier(TRIO), *blobs)]
     whole = [ensemble.fit(X, y).predict_uncertainty(X) for ensemble, X, y in cases]
-    monkeypatch.setattr(_fitted, "_CHUNK_VALUES", 1)
-    monkeypatch.setattr(_fitted, "_LEAST_CHUNK_ROWS", 17)
+    monkeypatch.setattr(_base, "_CHUNK_VALUES", 1)
+    monkeypatch.setattr(_base, "_MIN_CHUNK_ROWS", 17)
     for (ensemble, X, _), expected in zip(cases, whole, strict=True):
         for name, values in ensemble.predict_uncertainty(X).items():
             assert_allclose(values, expected[name], atol=1e-12)

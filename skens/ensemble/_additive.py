@@ -1,28 +1,39 @@
-"""The sum of finished members, which a loss needs while other members train."""
+"""What fusion and boosting share: their members are the terms of a sum of scores."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from skorch import NeuralNet
 
 from skens._data._inputs import Inputs
 from skens._training._head import Head, primary
 from skens._training._step import Step
+from skens.ensemble._base import BaseEnsemble, no_parameter
+from skens.ensemble._members import Rows
 from skens.nets._predict import in_target_units, predict_scores
 
 
-class Finished:
-    """Members that no longer change. They run in evaluation mode, once per row if they can.
+@dataclass(eq=False, repr=False, kw_only=True)
+class AdditiveEnsemble(BaseEnsemble):
+    """An ensemble whose members don't predict by themselves, and so need no folds or combiner."""
+
+    cv: None = no_parameter()
+    refit: bool = no_parameter()
+    combiner: None = no_parameter()
+
+    _sums_scores = True
+
+
+class FixedMembers:
+    """Trained members whose sum enters the loss of others. Their scores are cached where possible.
 
     `rows` are those that the members in training may see; by default all.
     """
 
-    def __init__(
-        self, nets: Sequence[NeuralNet], inputs: Inputs, rows: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, nets: Sequence[NeuralNet], inputs: Inputs, rows: Rows = None) -> None:
         self.nets, self._inputs, self._rows = list(nets), inputs, rows
         self._total, self._n_summed = torch.zeros(()).double(), 0
 
@@ -42,8 +53,8 @@ class Finished:
         scores = predict_scores(net, self._inputs, self._rows)
         if self._rows is None:
             return scores
-        spread = scores.new_zeros(len(self._inputs), scores.shape[1])
-        return spread.index_copy_(0, torch.from_numpy(self._rows), scores)
+        padded = scores.new_zeros(len(self._inputs), scores.shape[1])
+        return padded.index_copy_(0, torch.from_numpy(self._rows), scores)
 
 
 @torch.no_grad()

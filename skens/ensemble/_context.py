@@ -1,14 +1,13 @@
-"""Make and train the members of one call to `fit`."""
+"""`FitContext`: turns the templates of one call to `fit` into jobs for the `Trainer`."""
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from skorch import NeuralNet
 from skorch.callbacks import Checkpoint, TrainEndCheckpoint
 
@@ -24,143 +23,150 @@ from skens._training._skorch import unfitted_copy
 from skens._training._trainer import Trainer
 from skens._utils._seeds import derive, draw_seeds
 from skens.ensemble._devices import listed_devices
+from skens.ensemble._members import ByFold, Rows
 from skens.ensemble._restart import Restart
 from skens.ensemble._templates import Template
 
 _SET_PER_MEMBER = ("random_state", "verbose", "device", "callbacks")
 
 
-class Crew:
-    """What a strategy works with: the data, and jobs for new and for fitted members."""
+class FitContext:
+    """The state of one call to `fit` or `partial_fit`.
+
+    Attributes
+    ----------
+    templates : list of Template
+        What each member is made from.
+    earlier : ensemble or None
+        With a warm start, the ensemble as it was before this call.
+    partial : bool
+        Whether this is a call to `partial_fit`.
+    rows : dict
+        The training rows of each fold. Jobs of a fold that is not listed get all rows.
+    """
 
     def __init__(
         self,
-        ensemble: Any,
+        ensemble: BaseEstimator,
         templates: list[Template],
         data: Data,
-        seed: int,
         *,
         partial: bool,
+        earlier: BaseEstimator | None = None,
         folder: Folder | None = None,
     ) -> None:
-        self.templates, self.data, self.partial = templates, data, partial
-        self._ensemble, self._seed = ensemble, seed
+        self.templates, self.data, self.partial, self.earlier = templates, data, partial, earlier
+        self.rows: dict[int | None, Rows] = {}
+        self._ensemble, self._seed = ensemble, ensemble._seed
         self._precision = check_precision(ensemble.mixed_precision)
         if self._precision is not None:
-            _check_can_mix(templates, ensemble.mixed_precision)
+            _check_mixed_precision(templates, ensemble.mixed_precision)
         progress = Progress(type(ensemble).__name__) if ensemble.verbose == 1 else None
         devices = listed_devices(ensemble.device)
         self.trainer = Trainer(data, ensemble.vectorize, ensemble.n_jobs, devices, folder, progress)
-        self.train = self.trainer.train
 
-    @property
-    def reasons(self) -> list[str | None]:
-        """For each trained member, why it was not stacked."""
-        return [result.fallback_reason for _, result in self.trainer.results]
+    def frozen_members(self) -> dict[int, Result]:
+        """The members that need no training, by index."""
+        return {i: Result(each.estimator) for i, each in enumerate(self.templates) if each.frozen}
 
-    def new(
-        self, index: int, plan: Plan, rows: np.ndarray | None = None, fold: int | None = None
-    ) -> Job:
-        """The job that trains member `index` from the start, on `rows`."""
+    def add_members(self, fitted: ByFold, plan: Plan) -> None:
+        """Train the members that each fold of `fitted` lacks, and add them to it."""
+        jobs = []
+        for fold, members in fitted.items():
+            members.update(self.frozen_members() | members)
+            missing = [index for index in range(len(self.templates)) if index not in members]
+            jobs += [self.new_job(index, plan, fold) for index in missing]
+        self._run(jobs, fitted)
+
+    def train_further(self, fitted: ByFold, plan: Plan) -> None:
+        """Continue the training of all members in `fitted` that are not frozen."""
+        jobs = [
+            self.resume_job(result.estimator, index, plan, fold)
+            for fold, members in fitted.items()
+            for index, result in members.items()
+            if not self.templates[index].frozen
+        ]
+        self._run(jobs, fitted)
+
+    def _run(self, jobs: Sequence[Job], fitted: ByFold) -> None:
+        n_left = len(jobs)
+        # A joint loss joins the members of one fold only.
+        for _, grouped in itertools.groupby(jobs, lambda job: job.plan.together and [job.fold]):
+            group = list(grouped)
+            n_left -= len(group)
+            results = self.trainer.train(group, later=[None] * n_left)
+            for job, result in zip(group, results, strict=True):
+                fitted[job.fold][job.index] = result
+
+    def new_job(self, index: int, plan: Plan, fold: int | None = None) -> Job:
+        """The job that trains member `index` from scratch."""
         template = self.templates[index]
-        name = template.name if fold is None else f"{template.name}_fold{fold}"
-        state = self._random_state(index, fold)
         if isinstance(template.estimator, NeuralNet):
-            estimator = self._new_net(template.estimator, name)
+            estimator = unfitted_copy(template.estimator)
+            estimator.verbose = int(self._ensemble.verbose > 1)
+            suffix = "" if fold is None else f"_fold{fold}"
+            _separate_checkpoints(estimator, template.name + suffix)
         else:
             estimator = clone(template.estimator)
-        own_seeds = template.listed  # copies of one estimator must differ
-        estimator.set_params(
-            **{
-                key: state
-                for key, value in estimator.get_params().items()
-                if key.split("__")[-1] == "random_state" and (value is None or not own_seeds)
-            }
-        )
-        job = self._job(estimator, index, fold, plan, rows)
+        # Listed members keep the seeds that they were given. Copies of one estimator must differ.
+        unseeded = [
+            key
+            for key, value in estimator.get_params().items()
+            if key.split("__")[-1] == "random_state" and (value is None or not template.listed)
+        ]
+        estimator.set_params(**dict.fromkeys(unseeded, self._random_state(index, fold)))
+        job = self._job(estimator, index, plan, fold)
         job.reinitialize = Restart.of(self._ensemble.reinitialize, template.estimator)
         return job
 
-    def resumed(
-        self, member: Any, index: int, plan: Plan, rows: Any = None, fold: int | None = None
+    def resume_job(
+        self, member: BaseEstimator, index: int, plan: Plan, fold: int | None = None
     ) -> Job:
-        """The job that trains a fitted member further, in place."""
-        job = self._job(member, index, fold, plan, rows)
+        """The job that continues the training of a fitted member, in place."""
+        job = self._job(member, index, plan, fold)
         job.resume = True
         if isinstance(member, NeuralNet):
             template = self.templates[index].estimator
             job.device = template.device or "cpu"  # unless the ensemble names one
             if self.partial:
-                _follow_changes(member, template)
+                _apply_changed_params(member, template)
         return job
 
     def _random_state(self, index: int, fold: int | None) -> int:
-        own = getattr(self.templates[index].estimator, "random_state", None)
-        if self.templates[index].listed and isinstance(own, int):
-            return own
+        given = getattr(self.templates[index].estimator, "random_state", None)
+        if self.templates[index].listed and isinstance(given, int):
+            return given
         return derive(self._seed, index) if fold is None else derive(self._seed, index, fold)
 
-    def _job(self, estimator: Any, index: int, fold: int | None, plan: Plan, rows: Any) -> Job:
+    def _job(self, estimator: BaseEstimator, index: int, plan: Plan, fold: int | None) -> Job:
         template = self.templates[index]
         name = template.name if fold is None else f"{template.name} of fold {fold}"
         self.check_plan(estimator, plan)
         if why_foreign(estimator):
             check_foreign(name, estimator, self.data)
         (seed,) = draw_seeds(self._random_state(index, fold), 1)
-        job = Job(name, estimator, seed, plan, rows, index=index, fold=fold)
+        job = Job(name, estimator, seed, plan, self.rows.get(fold), index=index, fold=fold)
         job.kind = id(template.estimator)
         job.partial, job.precision = self.partial, self._precision
-        own_rows = plan.hold_out == "other" and not plan.together
-        job.hold_out = Fold(self._seed, index if own_rows else 0)
+        separate = plan.hold_out == "other" and not plan.together
+        job.hold_out = Fold(self._seed, index if separate else 0)
         return job
 
-    def check_plan(self, estimator: Any, plan: Plan) -> None:
-        """Refuse an estimator that can't be made to follow the plan."""
+    def check_plan(self, estimator: BaseEstimator, plan: Plan) -> None:
+        """Raise if the plan is invalid, or if the estimator can't be made to follow it."""
+        whom = type(self._ensemble).__name__
+        if not isinstance(plan, Plan):
+            raise TypeError(
+                f"{whom}.make_plan returned {plan!r:.60}. Return an instance of skens.base.Plan."
+            )
         if (reason := why_foreign(estimator)) and not plan.suits_any_estimator:
             raise ValueError(
-                f"{type(self._ensemble).__name__} with these settings must run each training step "
-                f"itself, but {reason}. Use a skorch net with skorch's own fit."
+                f"{whom} with these settings must run each training step itself, but {reason}. Use "
+                "a skorch net with skorch's own fit."
             )
 
-    def _new_net(self, template: NeuralNet, name: str) -> NeuralNet:
-        net = unfitted_copy(template)
-        net.verbose = int(self._ensemble.verbose > 1)
-        _separate_checkpoints(net, name)
-        return net
 
-    def worth_keeping(self, folds: Sequence[int | None], *, warm: bool) -> list[dict[int, Result]]:
-        """After Ctrl-C: for each fold, the members by number that would not spoil the others.
-
-        Those have had at least half as much training as the furthest copy of the same estimator;
-        and a whole epoch, if any member has.
-        """
-        so_far: dict[int | None, dict[int, Result]] = {}
-        for job, result in self.trainer.results:
-            team = so_far.setdefault(job.fold, {})
-            done = max(team.get(job.index, result).fraction_done, result.fraction_done)
-            team[job.index] = result._replace(fraction_done=done)
-        teams = [dict(sorted(so_far.get(fold, {}).items())) for fold in folds]
-        members = [item for team in teams for item in team.items()]
-        kinds = [id(template.estimator) for template in self.templates]
-        furthest = {kinds[0]: float(warm and not self.templates[0].listed)}
-        for index, each in members:
-            furthest[kinds[index]] = max(furthest.get(kinds[index], 0.0), each.fraction_done)
-        begun = any(_had_an_epoch(each) for _, each in members)
-
-        def counts(index: int, each: Result) -> bool:
-            far = each.fraction_done >= furthest[kinds[index]] / 2 and (
-                _had_an_epoch(each) or not begun
-            )
-            return far or bool(each.snapshots)
-
-        return [dict(item for item in team.items() if counts(*item)) for team in teams]
-
-
-def _had_an_epoch(trained: Result) -> bool:
-    return bool(getattr(trained.estimator, "history", True))
-
-
-def _check_can_mix(templates: list[Template], value: Any) -> None:
+def _check_mixed_precision(templates: list[Template], value: bool | str) -> None:
     """Refuse mixed precision where a net, or the whole ensemble, would train without it."""
     nets = [each.estimator for each in templates if isinstance(each.estimator, NeuralNet)]
     reasons = [why_foreign(net) for net in nets] if nets else ["no member is a net that trains"]
@@ -171,7 +177,7 @@ def _check_can_mix(templates: list[Template], value: Any) -> None:
         )
 
 
-def _follow_changes(member: NeuralNet, template: NeuralNet) -> None:
+def _apply_changed_params(member: NeuralNet, template: NeuralNet) -> None:
     """Give a fitted member the settings that were changed on the ensemble's net since."""
     for name, value in template.get_params(deep=False).items():
         plain = value is None or isinstance(value, int | float | str | type)

@@ -1,0 +1,215 @@
+"""`Members`: a view of an ensemble's fitted members, and their predictions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Bunch
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+
+from skens._data._inputs import Inputs
+from skens._training._foreign import is_plain_net, predict_foreign
+from skens._training._jobs import Result
+from skens._training._skorch import overridden
+from skens._utils._checks import preview
+from skens.combine import _labels
+from skens.ensemble._devices import available_device
+from skens.ensemble._folds import Fold
+from skens.ensemble._stacked import stacked_outputs
+from skens.ensemble._templates import Template
+from skens.nets._predict import predict, predict_scores
+
+#: Indices into the rows of `X`, or None for all rows.
+Rows: TypeAlias = np.ndarray | None
+
+#: Trained estimators by fold (None if trained on all rows), and then by the index of the member.
+ByFold: TypeAlias = dict[int | None, dict[int, Result]]
+
+
+class Members:
+    """The fitted members of an ensemble.
+
+    This is a view of the ensemble's attributes, and is never stored. With ``refit=False``, a member
+    consists of one estimator for each fold, and predicts their mean.
+
+    Attributes
+    ----------
+    estimators : list of estimators
+        `estimators_`, ordered by member and then by fold.
+    names : list of str
+        The name of each member.
+    labels : list of ndarray
+        The labels of each member's output columns.
+    positions : list of list of int
+        For each member, the indices of its estimators in `estimators`.
+    samples : list of ndarray or None
+        For each estimator, the training rows that its plan drew.
+    folds : list of (train, test), or None
+        The folds whose estimators were kept, with ``refit=False``.
+    """
+
+    def __init__(self, ensemble: BaseEstimator) -> None:
+        state = vars(ensemble)
+        if "estimators_" not in state:  # check_is_fitted builds all the tags, which is slow
+            check_is_fitted(ensemble, "estimators_")
+        self.ensemble, self.task, self.n_outputs = ensemble, ensemble._task, ensemble._n_outputs
+        self.estimators: list[BaseEstimator] = ensemble.estimators_
+        self.names: list[str] = ensemble._names
+        # Stored fusion and boosting ensembles may lack the other attributes.
+        count = len(self.estimators)
+        self.labels: list[np.ndarray] = state.get("_labels") or [_output_labels(ensemble)] * count
+        self.positions: list[list[int]] = state.get("_nets_of") or [[i] for i in range(count)]
+        self.samples: list[Rows] = state.get("_samples") or [None] * count
+        self.folds: list[Fold] | None = state.get("_kept_folds")
+        self.device = available_device(ensemble.device)
+
+    @staticmethod
+    def declare(ensemble: BaseEstimator, templates: Sequence[Template]) -> None:
+        """Store the members' names and labels, which are known before training."""
+        ensemble._names = [template.name for template in templates]
+        ensemble._labels = [_output_labels(ensemble, template.estimator) for template in templates]
+
+    @staticmethod
+    def store(ensemble: BaseEstimator, fitted: ByFold) -> None:
+        """Store the trained estimators. A frozen member is stored once for all folds."""
+        folds = list(fitted.values())
+        estimators: list[BaseEstimator] = []
+        samples, positions = [], []
+        for index, first in sorted(folds[0].items()):
+            frozen = isinstance(first.estimator, FrozenEstimator)
+            results = [first] if frozen else [fold[index] for fold in folds]
+            positions.append(list(range(len(estimators), len(estimators) + len(results))))
+            estimators += [result.estimator for result in results]
+            samples += [result.samples for result in results]
+        ensemble.estimators_, ensemble._samples, ensemble._nets_of = estimators, samples, positions
+        # Boosting may stop before it has trained all the declared members.
+        ensemble._names = ensemble._names[: len(positions)]
+        ensemble._labels = Members(ensemble).labels[: len(positions)]
+
+    def by_fold(self) -> ByFold:
+        """The estimators in the form that `store` takes."""
+        results = [Result(*pair) for pair in zip(self.estimators, self.samples, strict=True)]
+        members = [[results[position] for position in member] for member in self.positions]
+        folds: Sequence[int | None] = range(len(self.folds)) if self.folds else [None]
+        return {
+            fold: {index: member[(fold or 0) % len(member)] for index, member in enumerate(members)}
+            for fold in folds
+        }
+
+    def by_name(self) -> Bunch:
+        """Each member's estimator, or with ``refit=False`` the list of its folds' estimators."""
+        members = self.estimators
+        if self.folds:
+            members = [[members[position] for position in member] for member in self.positions]
+        return Bunch(**dict(zip(self.names, members, strict=True)))
+
+    def columns(self) -> list[tuple[str, object]]:
+        """The (member name, label) of each column of `transform`."""
+        members = zip(self.names, self.labels, strict=True)
+        return [(name, label) for name, labels in members for label in labels]
+
+    def stacked(self, inputs: Inputs, rows: Rows, **options: bool) -> Sequence[np.ndarray | None]:
+        """Each estimator's output from a stacked pass, or None if it must be run by itself."""
+        if self.ensemble.vectorize is False:
+            return [None] * len(self.estimators)
+        return stacked_outputs(self.ensemble, self.estimators, inputs, rows, self.device, **options)
+
+    def scores(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
+        """Each estimator's logits, or for regression its predictions."""
+        pairs = zip(self.estimators, self.stacked(inputs, rows, scores=True), strict=True)
+        return [
+            predict_scores(net, inputs, rows, self.device).numpy() if output is None else output
+            for net, output in pairs
+        ]
+
+    def predict_estimators(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
+        """Each estimator's probabilities, or for regression its predictions."""
+        pairs = zip(self.estimators, self.stacked(inputs, rows), strict=True)
+        return [
+            self.predict_one(estimator, inputs, rows) if output is None else output
+            for estimator, output in pairs
+        ]
+
+    def predict(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
+        """Each member's probabilities or predictions, averaged over its folds."""
+        outputs = self.predict_estimators(inputs, rows)
+        if not self.folds:
+            return outputs
+        return [np.mean([outputs[i] for i in member], axis=0) for member in self.positions]
+
+    def predict_one(self, estimator: BaseEstimator, inputs: Inputs, rows: Rows) -> np.ndarray:
+        """One estimator's probabilities or predictions, of shape (n_rows, n_labels)."""
+        frozen, classify = isinstance(estimator, FrozenEstimator), self.task != "regression"
+        model = estimator.estimator if frozen else estimator
+        methods = ("predict_proba" if classify else "predict", "forward", "forward_iter")
+        if self.ensemble._sums_scores or (
+            isinstance(model, NeuralNet)
+            and hasattr(model, "head_")
+            and (not frozen or is_plain_net(model))  # a frozen skens net validates its features
+            and not overridden(model, methods)
+        ):
+            return predict(model, inputs, rows, self.device)
+        values = predict_foreign(model, inputs, rows, classify=classify)
+        labels = _output_labels(self.ensemble, estimator)
+        if self.task == "multiclass" and not frozen and values.shape[1] < len(labels):
+            return expand_to_classes(values, model.classes_, labels)  # its rows lacked a class
+        if values.shape[1] != len(labels):
+            raise ValueError(
+                f"A {type(model).__name__} gives {values.shape[1]} outputs a row, but "
+                f"{len(labels)} are needed. Give members that predict the same targets as y holds."
+            )
+        return values
+
+    def predict_out_of_fold(self, inputs: Inputs, fitted: ByFold, folds: list[Fold]) -> np.ndarray:
+        """The members' predictions side by side, each row from the fold that held it out."""
+        table = np.empty((len(inputs), sum(map(len, self.labels))))
+        for fold, (_, rows) in enumerate(folds):
+            if len(rows):
+                estimators = [result.estimator for _, result in sorted(fitted[fold].items())]
+                table[rows] = np.hstack([self.predict_one(e, inputs, rows) for e in estimators])
+        return table
+
+    def mean_on_rows(self, inputs: Inputs, rows_of: Mapping[int, np.ndarray]) -> np.ndarray:
+        """The mean prediction for each row, if estimator `i` predicts only `rows_of[i]`.
+
+        Rows that no estimator predicts are NaN.
+        """
+        total, counts = np.zeros((len(inputs), self.n_outputs)), np.zeros((len(inputs), 1))
+        for position, rows in rows_of.items():
+            if len(rows):
+                total[rows] += self.predict_one(self.estimators[position], inputs, rows)
+                counts[rows] += 1
+        return total / np.where(counts > 0, counts, np.nan)
+
+    def align(self, index: int, proba: np.ndarray, advice: str) -> np.ndarray:
+        """Member `index`'s probabilities as columns of `classes_`. `advice` ends the error."""
+        if self.task != "multiclass":
+            return proba
+        labels, classes = self.labels[index], self.ensemble.classes_
+        if np.array_equal(labels, classes):
+            return proba
+        if unknown := _labels.missing(list(labels), list(classes)):
+            raise ValueError(
+                f"Member {self.names[index]!r} predicts {preview(unknown)}, which are not among "
+                f"classes_, so {advice}."
+            )
+        return expand_to_classes(proba, labels, classes)
+
+
+def expand_to_classes(proba: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Probabilities of some `labels` as columns of all `classes`, with zero for the others."""
+    expanded = np.zeros((len(proba), len(classes)))
+    expanded[:, _labels.positions(list(labels), list(classes))] = proba
+    return expanded
+
+
+def _output_labels(ensemble: BaseEstimator, estimator: BaseEstimator | None = None) -> np.ndarray:
+    """The labels of an estimator's columns: the ensemble's, unless it is a frozen classifier."""
+    if ensemble._task == "multiclass" and isinstance(estimator, FrozenEstimator):
+        return np.asarray(estimator.classes_)
+    return getattr(ensemble, "classes_", np.arange(ensemble._n_outputs))
