@@ -15,19 +15,30 @@ pytestmark = pytest.mark.filterwarnings(
 )
 # These checks need members that have learned something.
 JUDGES_QUALITY = ("check_classifiers_", "check_regressors_train", "check_class_weight")
+# These compare the predictions of two calls or two fits, in which a faulty stack would show.
+COMPARES_PREDICTIONS = ("check_methods_", "check_fit_idempotent", "check_estimators_pickle")
 
 
-def with_two_folds(estimator):
-    """Stacking's five folds would take most of the time of its checks."""
-    return clone(estimator).set_params(cv=2) if hasattr(estimator, "final_estimator") else estimator
+def adapted(estimator, check_name):
+    """A copy with no more epochs, folds or stacking than the check needs.
+
+    On such small data, setting up a stack takes longer than training it. So the checks of input
+    handling, which all strategies share, run stacked only for plain voting.
+    """
+    params, changes = estimator.get_params(), {}
+    if not check_name.startswith(JUDGES_QUALITY):
+        changes |= {name: 2 for name in params if name.endswith("max_epochs")}
+    # cv changes what fit_transform returns.
+    if "final_estimator" in params and not check_name.startswith("check_transformer_"):
+        changes["cv"] = 2
+    plain_voting = type(estimator).__name__.startswith("Voting") and params["cv"] is None
+    stacked = plain_voting or check_name.startswith(JUDGES_QUALITY + COMPARES_PREDICTIONS)
+    if "vectorize" in params and not stacked:
+        changes["vectorize"] = False
+    return clone(estimator).set_params(**changes)
 
 
-def barely_trained(estimator):
-    epochs = [name for name in estimator.get_params() if name.endswith("max_epochs")]
-    return clone(estimator).set_params(**dict.fromkeys(epochs, 2))
-
-
-def quick(cls, **options):
+def small(cls, **options):
     """An instance that trains for a fraction of a second."""
     Net = skens.NetClassifier if is_classifier(cls()) else skens.NetRegressor
     net = Net(max_epochs=8, lr=0.02, batch_size=64)
@@ -38,12 +49,12 @@ def quick(cls, **options):
 
 
 INSTANCES = [
-    *map(quick, ESTIMATORS),
-    quick(skens.VotingClassifier, cv=2, combiner=skens.WassersteinCombiner()),
-    quick(skens.BaggingRegressor, cv=2, refit=False),
+    *map(small, ESTIMATORS),
+    small(skens.VotingClassifier, cv=2, combiner=skens.WassersteinCombiner()),
+    small(skens.BaggingRegressor, cv=2, refit=False),
     skens.WassersteinCombiner(tune=True, learn_cost=True),
-    skens.VotingClassifier([("a", LogisticRegression()), ("b", quick(skens.NetClassifier))]),
-    skens.StackingRegressor([("a", Ridge()), ("b", quick(skens.NetRegressor))]),
+    skens.VotingClassifier([("a", LogisticRegression()), ("b", small(skens.NetClassifier))]),
+    skens.StackingRegressor([("a", Ridge()), ("b", small(skens.NetRegressor))]),
 ]
 
 
@@ -60,12 +71,12 @@ def expected_failures(estimator):
     return failures
 
 
-@parametrize_with_checks(INSTANCES, expected_failed_checks=expected_failures)
+@parametrize_with_checks(INSTANCES)
 def test_check_estimator(estimator, check):
     name = check.func.__name__
-    if not name.startswith("check_transformer_"):  # cv changes what fit_transform returns
-        estimator = with_two_folds(estimator)
-    check(estimator if name.startswith(JUDGES_QUALITY) else barely_trained(estimator))
+    if reason := expected_failures(estimator).get(name):
+        pytest.xfail(reason)  # without running it, since either outcome would be accepted
+    check(adapted(estimator, name))
 
 
 @pytest.mark.filterwarnings("ignore:X (has|does not have valid) feature names")
@@ -80,7 +91,7 @@ def test_feature_names_and_dataframe_output(cls):
     if cls in ENSEMBLES:
         checks.append(estimator_checks.check_set_output_transform_pandas)
     for check in checks:
-        check(cls.__name__, barely_trained(with_two_folds(quick(cls))))
+        check(cls.__name__, adapted(small(cls), check.__name__))
 
 
 def test_discovery_finds_them_all():
