@@ -15,8 +15,10 @@ _TIE = 1e-6  # relative difference below which two scores count as equal
 
 
 def _weighted_sum(values: Array, weights: Array) -> Array:
-    """``(weights * values).sum(1)``, without the temporary array."""
-    if isinstance(values, np.ndarray) and values.strides[0] < values.strides[2]:
+    """``(weights * values).sum(1)``; for NumPy, without the temporary array."""
+    if not isinstance(values, np.ndarray):  # matmul would tie a graph traced on one row to one row
+        return (weights * values).sum(1)
+    if values.strides[0] < values.strides[2]:
         return np.einsum("ijk,ijk->ik", weights, values)  # matmul is slow on column-major input
     return (weights.swapaxes(1, 2) @ values)[:, 0]
 

@@ -236,6 +236,12 @@ def test_graph_of_a_mean(cls):
     check_graph(cls().fit(X, y), X)
 
 
+def test_onnx_of_a_mean_from_one_example_row():
+    sizes, settings = SETTINGS["rectangular"]
+    X = table(sizes)
+    check_onnx(ArithmeticCombiner(**settings).fit(X), X, example_rows=1)
+
+
 def test_onnx_of_a_tuned_barycenter_with_learned_costs():
     check_onnx(*tuned(sizes=(4, 2, 4), learn_cost=True, member_sizes=[4, 2, 4], max_iter=1))
 
