@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import make_classification
 
-from skens._training import _paths
+from skens._training import _local
 
 
 @pytest.fixture
@@ -24,11 +24,12 @@ def plane(blobs):
 @pytest.fixture
 def stack_sizes(monkeypatch):
     """The number of members in each stack that has trained."""
-    sizes, train = [], _paths.train_in_lockstep
+    sizes, train = [], _local.train_group
 
-    def counted(runs, *arguments):
-        sizes.append(len(runs))
-        train(runs, *arguments)
+    def counted(members, *arguments):
+        if members[0].stacked:
+            sizes.append(len(members))
+        train(members, *arguments)
 
-    monkeypatch.setattr(_paths, "train_in_lockstep", counted)
+    monkeypatch.setattr(_local, "train_group", counted)
     return sizes

@@ -1,5 +1,6 @@
 """Modules and nets as users write them, and the ensembles found by discovery."""
 
+import copy
 import inspect
 import os
 
@@ -11,6 +12,8 @@ from skorch.callbacks import Callback
 from torch import nn
 
 import skens
+from skens._stack._recorder import Recorder as ModuleRecorder
+from skens._stack._stack import Stack
 
 ESTIMATORS = [
     cls
@@ -81,6 +84,11 @@ _TRAINING = {
     "train_split": None,
     "iterator_train__shuffle": True,
 }
+
+
+def stack_of(module, count=2):
+    """A stack of copies of a module."""
+    return Stack([ModuleRecorder(copy.deepcopy(module)) for _ in range(count)])
 
 
 def weights_of(net):

@@ -1,10 +1,11 @@
-"""The operations that a chain is made of, each with its backward pass written out.
+"""The links of a `Chain`: operations whose backward pass is written out.
 
 Activations have the shape (members, features, rows). With rows last, every pass over them runs
 along contiguous memory, however few the features or classes are.
 
-A link takes the arguments of the torch function that it stands for, with all members' tensors in
-place of one's. It returns its output and a `Pull`.
+A link takes the arguments of the torch function that it stands for, with stacked tensors. It
+returns its output and its backward pass. Links are optional: a program with any other operation
+runs by the rules in `_rules.py`.
 """
 
 from __future__ import annotations
@@ -16,13 +17,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skens._stack._layers import dropout_mask
-from skens.nets._embedding import embed_stacked, embed_table
+from skens._stack._rules import dropout_mask
 
-# It takes the output's gradient, which it may overwrite, and adds to the weights' gradients. It
-# returns the input's, which it may leave out if its second argument is False.
-Pull = Callable[[Tensor, bool], Any]
-Link = Callable[..., tuple[Tensor, Pull]]
+# Takes the output's gradient, which it may overwrite, and adds to the weights' gradients. Returns
+# the input's gradient, or anything if its second argument says that this isn't needed.
+Backward = Callable[[Tensor, bool], Any]
+Link = Callable[..., tuple[Tensor, Backward]]
 aten = torch.ops.aten
 
 
@@ -30,19 +30,19 @@ def _add_gradient(weights: Tensor, gradient: Tensor) -> None:
     weights.grad = gradient if weights.grad is None else weights.grad + gradient
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Pull]:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Backward]:
     """The product with the weights, plus the bias."""
 
-    def pull(gradient: Tensor, further: bool) -> Tensor | None:
+    def backward(gradient: Tensor, needs_input_grad: bool) -> Tensor | None:
         if weight.requires_grad:
             _add_gradient(weight, gradient.bmm(x.mT))
         if bias is not None and bias.requires_grad:
             _add_gradient(bias, gradient.sum(2))
-        return weight.mT.bmm(gradient) if further else None
+        return weight.mT.bmm(gradient) if needs_input_grad else None
 
     if x.shape[2] == 1 and bias is not None:  # for one row, this way round is three times as fast
-        return bias.unsqueeze(1).baddbmm(x.mT, weight.mT).mT, pull
-    return weight.bmm(x) if bias is None else bias.unsqueeze(2).baddbmm(weight, x), pull
+        return bias.unsqueeze(1).baddbmm(x.mT, weight.mT).mT, backward
+    return weight.bmm(x) if bias is None else bias.unsqueeze(2).baddbmm(weight, x), backward
 
 
 def batch_norm(
@@ -54,14 +54,9 @@ def batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> tuple[Tensor, Pull]:
+) -> tuple[Tensor, Backward]:
     """The members' features, one after another, are those of one wide layer."""
     rows = x.shape[2]
-    if training and rows == 1:
-        raise ValueError(
-            "A training batch has one row, which a batch norm can't take. Set "
-            "iterator_train__drop_last=True, or change batch_size."
-        )
     wide = x.reshape(1, -1, rows)
     means, variances, scale, shift = (
         None if tensor is None else tensor.view(-1)
@@ -83,37 +78,39 @@ def batch_norm(
             wide, scale, shift, means, variances, training, momentum, eps
         )
 
-    def pull(gradient: Tensor, further: bool) -> Tensor | None:
-        wanted = [further, *(each is not None and each.requires_grad for each in (weight, bias))]
+    def backward(gradient: Tensor, needs_input_grad: bool) -> Tensor | None:
+        wanted = [
+            needs_input_grad,
+            *(each is not None and each.requires_grad for each in (weight, bias)),
+        ]
         statistics = (means, variances, mean, inverse_std)
         by_x, *by_weights = aten.native_batch_norm_backward(
             gradient.reshape(wide.shape), wide, scale, *statistics, training, eps, wanted
         )
-        for weights, own in zip((weight, bias), by_weights, strict=True):
+        for weights, by_weight in zip((weight, bias), by_weights, strict=True):
             if weights is not None and weights.requires_grad:
-                _add_gradient(weights, own.view(weights.shape))
-        return by_x.view(x.shape) if further else None
+                _add_gradient(weights, by_weight.view(weights.shape))
+        return by_x.view(x.shape) if needs_input_grad else None
 
-    return y.view(x.shape), pull
+    return y.view(x.shape), backward
 
 
-def count(x: Tensor, counter: Tensor, step: int) -> tuple[Tensor, Pull]:
+def count(x: Tensor, counter: Tensor, step: int) -> tuple[Tensor, Backward]:
     """Add to a buffer, as a batch norm does to its `num_batches_tracked`."""
     counter += step
     return x, lambda gradient, _: gradient
 
 
 def dropout(
-    x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> tuple[Tensor, Pull]:
-    """Dropout, with another mask for each member."""
-    if not (training and p):
+    x: Tensor, p: float | tuple[float, ...], training: bool, inplace: bool
+) -> tuple[Tensor, Backward]:
+    """Dropout in training mode, with another mask for each member."""
+    if (mask := dropout_mask(x, p)) is None:
         return x, lambda gradient, _: gradient
-    mask = dropout_mask(x, p)
     return x * mask, lambda gradient, _: gradient.mul_(mask)
 
 
-def relu(x: Tensor, inplace: bool = False) -> tuple[Tensor, Pull]:
+def relu(x: Tensor, inplace: bool = False) -> tuple[Tensor, Backward]:
     """The rectifier. It is for the chain to say whether `x` may be overwritten."""
     y = x.relu_() if inplace else x.relu()
     return y, lambda g, _: aten.threshold_backward.grad_input(g, y, 0, grad_input=g)
@@ -121,35 +118,37 @@ def relu(x: Tensor, inplace: bool = False) -> tuple[Tensor, Pull]:
 
 def _leaky_relu(
     x: Tensor, negative_slope: float = 0.01, inplace: bool = False
-) -> tuple[Tensor, Pull]:
+) -> tuple[Tensor, Backward]:
     y = F.leaky_relu(x, negative_slope)
     return y, lambda gradient, _: aten.leaky_relu_backward(gradient, x, negative_slope, False)
 
 
-def _elu(x: Tensor, alpha: float = 1.0, inplace: bool = False) -> tuple[Tensor, Pull]:
+def _elu(x: Tensor, alpha: float = 1.0, inplace: bool = False) -> tuple[Tensor, Backward]:
     return F.elu(x, alpha), lambda gradient, _: aten.elu_backward(gradient, alpha, 1, 1, False, x)
 
 
-def _gelu(x: Tensor, approximate: str = "none") -> tuple[Tensor, Pull]:
+def _gelu(x: Tensor, approximate: str = "none") -> tuple[Tensor, Backward]:
     y = F.gelu(x, approximate=approximate)
     return y, lambda gradient, _: aten.gelu_backward(gradient, x, approximate=approximate)
 
 
-def _silu(x: Tensor, inplace: bool = False) -> tuple[Tensor, Pull]:
+def _silu(x: Tensor, inplace: bool = False) -> tuple[Tensor, Backward]:
     return F.silu(x), lambda gradient, _: aten.silu_backward(gradient, x)
 
 
-def _tanh(x: Tensor) -> tuple[Tensor, Pull]:
+def _tanh(x: Tensor) -> tuple[Tensor, Backward]:
     y = x.tanh()
     return y, lambda gradient, _: aten.tanh_backward(gradient, y)
 
 
-def _sigmoid(x: Tensor) -> tuple[Tensor, Pull]:
+def _sigmoid(x: Tensor) -> tuple[Tensor, Backward]:
     y = x.sigmoid()
     return y, lambda gradient, _: aten.sigmoid_backward(gradient, y)
 
 
-def softmax(x: Tensor, dim: int, _stacklevel: int = 3, dtype: Any = None) -> tuple[Tensor, Pull]:
+def softmax(
+    x: Tensor, dim: int, _stacklevel: int = 3, dtype: Any = None
+) -> tuple[Tensor, Backward]:
     """The softmax over the features."""
     y = x.softmax(1)
     return y, lambda g, _: g.sub_((g * y).sum(1, keepdim=True)).mul_(y)
@@ -157,18 +156,18 @@ def softmax(x: Tensor, dim: int, _stacklevel: int = 3, dtype: Any = None) -> tup
 
 def log_softmax(
     x: Tensor, dim: int, _stacklevel: int = 3, dtype: Any = None
-) -> tuple[Tensor, Pull]:
+) -> tuple[Tensor, Backward]:
     """The log-softmax over the features."""
     y = x.log_softmax(1)
     return y, lambda g, _: g.addcmul_(y.exp(), g.sum(1, keepdim=True), value=-1)
 
 
-def subtract(x: Tensor, other: Tensor | float) -> tuple[Tensor, Pull]:
+def subtract(x: Tensor, other: Tensor | float) -> tuple[Tensor, Backward]:
     """Subtract a number, or a buffer with a value for each feature."""
     return x - _by_feature(other), lambda gradient, _: gradient
 
 
-def divide(x: Tensor, other: Tensor | float) -> tuple[Tensor, Pull]:
+def divide(x: Tensor, other: Tensor | float) -> tuple[Tensor, Backward]:
     """Divide by a number, or a buffer with a value for each feature."""
     divisor = _by_feature(other)
     return x / divisor, lambda gradient, _: gradient.div_(divisor)
@@ -178,27 +177,33 @@ def _by_feature(values: Tensor | float) -> Tensor | float:
     return values.view(len(values), -1, 1) if isinstance(values, Tensor) else values
 
 
-def table_embedding(x: Tensor, penalty: float, **tensors: Tensor) -> tuple[Tensor, Pull]:
-    """A `TableEmbedding`, whose backward pass is left to autograd. It must be the first link."""
-    with torch.enable_grad():
-        y = embed_stacked(x, penalty, tensors)
-    return y.detach(), lambda gradient, _: y.backward(gradient)
+def suits(link: Link, x: Tensor, arguments: dict[str, Any]) -> bool:
+    """Whether a link, which sees each row as flat, does what torch does to one member's `x`."""
+    if link is linear:
+        weight, bias = arguments["weight"], arguments.get("bias")
+        return x.ndim == 2 and weight.ndim == 3 and (bias is None or bias.shape == weight.shape[:2])
+    if link is batch_norm:
+        return x.ndim == 2
+    if link in (softmax, log_softmax):
+        return x.ndim == 2 and arguments["dim"] in (1, -1)
+    if isinstance(other := arguments.get("other"), Tensor):
+        return other.shape[1:] == x.shape[1:] and not other.requires_grad
+    return True
 
 
 def cross_entropy(logits: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each member's mean loss, and its gradient by the logits: softmax(logits) - onehot(y)."""
     labels = y.unsqueeze(1)
-    logs = logits.log_softmax(1)
-    own = logs.gather(1, labels)
-    gradient = logs.exp_().scatter_(1, labels, own.exp().sub_(1))
+    log_proba = logits.log_softmax(1)
+    log_likelihood = log_proba.gather(1, labels)
+    gradient = log_proba.exp_().scatter_(1, labels, log_likelihood.exp().sub_(1))
     if weights is None:
-        return own.mean((1, 2)).neg_(), gradient.div_(y.shape[1])
-    shares = weights.unsqueeze(1) / y.shape[1]
-    return own.mul_(shares).sum((1, 2)).neg_(), gradient.mul_(shares)
+        return log_likelihood.mean((1, 2)).neg_(), gradient.div_(y.shape[1])
+    row_weights = weights.unsqueeze(1) / y.shape[1]
+    return log_likelihood.mul_(row_weights).sum((1, 2)).neg_(), gradient.mul_(row_weights)
 
 
 LINKS: dict[Any, Link] = {
-    embed_table: table_embedding,
     F.linear: linear,
     F.batch_norm: batch_norm,
     F.dropout: dropout,
@@ -214,3 +219,4 @@ LINKS: dict[Any, Link] = {
     **dict.fromkeys([torch.sub, Tensor.sub], subtract),
     **dict.fromkeys([torch.div, Tensor.div], divide),
 }
+FIRST_LAYERS: set[Link] = set()  # links that give their input no gradient

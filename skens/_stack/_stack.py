@@ -1,151 +1,164 @@
-"""Several modules of one design as one function, over tensors with a first axis of members."""
+"""`Stack`: several modules as one callable with a member axis."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch import nn
-from torch.func import functional_call, vmap
+from torch import Tensor, nn
 
-from skens._stack._layers import STACKED, IndexedEmbedding, ViewsMayCopy
-from skens._utils._tensors import call, map_tensors, tensors_in, with_tensors
+from skens._stack._chain import Chain
+from skens._stack._execute import Executor
+from skens._stack._program import NotStackableError, Program, merge
+from skens._stack._recorder import Recorder
+from skens._stack._state import has_global_hooks, has_hooks
+from skens._utils._tensors import map_tensors, tensors_in
+from skens._utils._typing import TensorTree
 
-
-def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """A module's parameters and buffers."""
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
-
-
-class Slot(NamedTuple):
-    """All members' values of one parameter or buffer."""
-
-    tensor: torch.Tensor
-    transposed: bool  # products are faster with a linear layer's weights as (in, out)
-
-    def by_member(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Turn a tensor laid out like this slot into the members' layout, or the other way."""
-        return tensor.mT if self.transposed else tensor
+_MAX_KERNELS = 256
 
 
-class Stack(ABC):
-    """The members' weights, copied into stacked tensors that can be trained and stored back."""
+class Kernel:
+    """A program for one batch, ready to run on the modules' stacked `tensors`."""
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self.n_members = len(modules)
-        self.template = copy.deepcopy(modules[0])
-        self._own = [named_tensors(module) for module in modules]
-        self.slots: dict[str, Slot] = {}
-        for name, first in self._own[0].items():
-            transposed = self._is_transposed(name)
-            stacked = torch.stack([own[name].detach() for own in self._own])
-            stacked = stacked.mT.contiguous() if transposed else stacked
-            self.slots[name] = Slot(stacked.requires_grad_(first.requires_grad), transposed)
+    def __init__(self, program: Program, tensors: list[Tensor]) -> None:
+        self.program, self._tensors = program, tensors
+        self.chain, self.executor = Chain.of(program, tensors), Executor(program)
+        self.written = [index for index in program.written if index < len(tensors)]
 
-    def _is_transposed(self, name: str) -> bool:
-        return False
-
-    @abstractmethod
-    def __call__(self, X: Any) -> torch.Tensor:
-        """The outputs, of shape (members, rows, ...), for inputs of such a shape."""
-
-    def train(self, mode: bool) -> None:
-        """Switch between training and evaluation."""
-        self.template.train(mode)
-
-    def store(self) -> None:
-        """Copy the weights back into the members' own modules."""
-        with torch.no_grad():
-            for name, slot in self.slots.items():
-                for own, values in zip(self._own, slot.by_member(slot.tensor), strict=True):
-                    own[name].copy_(values)
-
-    def load(self) -> None:
-        """Copy the weights that train from the members' own modules."""
-        with torch.no_grad():
-            for name, slot in self.slots.items():
-                if slot.tensor.requires_grad:
-                    slot.by_member(slot.tensor).copy_(torch.stack([own[name] for own in self._own]))
+    def __call__(self, X: TensorTree) -> Tensor:
+        """The output of shape (members, rows, ...), for inputs of such a shape."""
+        inputs = tensors_in(X)
+        if self.chain is not None:
+            return self.chain(inputs[0])
+        for position, x in enumerate(inputs):
+            if len(self._tensors) + position in self.program.written:  # members may share it
+                inputs[position] = x.clone(memory_format=torch.contiguous_format)
+        return self.executor([*self._tensors, *inputs])
 
 
-class MappedStack(Stack):
-    """Any module that `torch.func.vmap` can run."""
+class Stack:
+    """Modules with equal signatures, whose parameters and buffers are copied into stacked tensors.
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        super().__init__(modules)
-        for layer in self.template.modules():
-            if type(layer) is nn.Embedding:
-                layer.__class__ = IndexedEmbedding
-
-    def __call__(self, X: Any) -> torch.Tensor:
-        """The outputs."""
-
-        def one(tensors: dict[str, torch.Tensor], parts: list[torch.Tensor]) -> Any:
-            x = with_tensors(X, parts)
-            arguments = ((), dict(x)) if isinstance(x, Mapping) else ((x,), {})
-            return functional_call(self.template, tensors, *arguments)
-
-        tensors = {name: slot.tensor for name, slot in self.slots.items()}
-        return vmap(one, randomness="different")(tensors, tensors_in(X))
-
-
-class FoldedStack(Stack):
-    """A module whose weights all lie in layers that have a stacked form, which is faster.
-
-    It is right only if `forward` keeps rows apart and in order, which the caller must verify.
+    No module's code ever sees a stacked tensor. Its `forward` is recorded on placeholders, and the
+    recorded operations are then run for all members. Whatever can't be run so raises a
+    `NotStackableError`; after `undo`, the modules can take the same step one by one.
     """
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        super().__init__(modules)
-        pictures = any(isinstance(layer, nn.Conv2d) for layer in self.template.modules())
-        self._context = ViewsMayCopy if pictures else contextlib.nullcontext
-        made: dict[int, nn.Module] = {}
-        for path, layer in list(self.template.named_modules(remove_duplicate=False)):
-            if vars(layer).get("inplace"):
-                vars(layer)["inplace"] = (
-                    False  # on a view it would cost a copy in the backward pass
-                )
-            if type(layer) not in STACKED:
-                continue
-            if id(layer) not in made:
-                prefix = f"{path}." if path else ""
-                tensors = {name: self.slots[prefix + name].tensor for name in named_tensors(layer)}
-                made[id(layer)] = STACKED[type(layer)](layer, tensors, self.n_members)
-            parent, _, name = path.rpartition(".")
-            if path:
-                setattr(self.template.get_submodule(parent), name, made[id(layer)])
-            else:
-                self.template = made[id(layer)]
+    def __init__(self, recorders: Sequence[Recorder]) -> None:
+        self._members = [recorder.state.tensors for recorder in recorders]
+        self.tensors = [
+            torch.stack([tensor.detach() for tensor in same]).requires_grad_(same[0].requires_grad)
+            for same in zip(*self._members, strict=True)
+        ]
+        # Modules that are equal in all their attributes run the same operations.
+        variants = {recorder.state.numbers: recorder for recorder in reversed(recorders)}
+        self._recorders = list(variants.values())
+        self._variant_of = [list(variants).index(each.state.numbers) for each in recorders]
+        for recorder in self._recorders:
+            recorder.state.save()
+        self._kernels: dict[tuple[Program, ...], Kernel] = {}
+        self._saved: dict[int, Tensor] = {}
+        self._changing = {i for i, tensor in enumerate(self.tensors) if tensor.requires_grad}
 
-    @staticmethod
-    def can_hold(modules: Sequence[nn.Module]) -> bool:
-        """Whether all that differs between the members lies in layers with a stacked form."""
-        held = [t for layer in modules[0].modules() for t in layer.parameters(recurse=False)]
-        if len(held) != len(set(held)):
-            return False  # two layers share weights
-        for layers in zip(*map(_other_layers, modules), strict=True):
-            if next(layers[0].parameters(recurse=False), None) is not None:
-                return False
-            for buffers in zip(*(layer.buffers(recurse=False) for layer in layers), strict=True):
-                if not all(torch.equal(buffers[0], other) for other in buffers[1:]):
-                    return False
-        return True
+    def record(self, X: TensorTree, *, training: bool) -> Kernel:
+        """What runs the modules on the batch `X`, whose tensors have a member axis."""
+        programs = tuple(recorder.record(X, training) for recorder in self._recorders)
+        if (kernel := self._kernels.get(programs)) is None:
+            if len(self._kernels) >= _MAX_KERNELS:
+                self._kernels.clear()
+            program = (
+                merge([programs[i] for i in self._variant_of]) if programs[1:] else programs[0]
+            )
+            kernel = self._kernels[programs] = Kernel(program, self.tensors)
+            if any(len({id(m[i]) for m in self._members}) < len(self) for i in kernel.written):
+                raise NotStackableError("the members change a tensor that they share")
+            self._changing.update(kernel.written)
+        for index in kernel.written:
+            if index not in self._saved:
+                self._saved[index] = self.tensors[index].detach().clone()
+        return kernel
 
-    def _is_transposed(self, name: str) -> bool:
-        path, _, own = name.rpartition(".")
-        return own == "weight" and type(self.template.get_submodule(path)) is nn.Linear
+    def __len__(self) -> int:
+        return len(self._members)
 
-    def __call__(self, X: Any) -> torch.Tensor:
-        """The outputs."""
-        with self._context():
-            output = call(self.template, map_tensors(lambda x: x.flatten(0, 1), X))
-        return output.unflatten(0, (self.n_members, -1))
+    def commit(self) -> None:
+        """Keep what the forward passes so far have changed in place, such as running statistics."""
+        self._saved.clear()
+
+    @torch.no_grad()
+    def undo(self) -> None:
+        """Take back what the forward passes have changed in place since the last `commit`."""
+        for index, values in self._saved.items():
+            self.tensors[index].copy_(values)
+
+    @torch.no_grad()
+    def store(self) -> None:
+        """Copy the stacked tensors back into the modules."""
+        for index in self._changing:
+            for member, values in zip(self._members, self.tensors[index], strict=True):
+                member[index].copy_(values)
+
+    @torch.no_grad()
+    def load(self) -> None:
+        """Copy the modules' trainable parameters into the stacked tensors."""
+        for index, stacked in enumerate(self.tensors):
+            if stacked.requires_grad:
+                torch.stack([member[index] for member in self._members], out=stacked)
 
 
-def _other_layers(module: nn.Module) -> Iterator[nn.Module]:
-    return (layer for layer in module.modules() if type(layer) not in STACKED)
+def find_obstacle(recorder: Recorder) -> str | None:
+    """Why a module can't be stacked, where a recording of it could not show that."""
+    state = recorder.state
+    if has_global_hooks():
+        return "hooks are registered for all modules"
+    for layer in state.layers:
+        name = type(layer).__name__
+        if isinstance(layer, nn.RNNBase | nn.EmbeddingBag):
+            return f"the module has an {name} layer, which torch.func can't stack"
+        if has_hooks(layer):
+            return f"the module has hooks on its {name}"
+    if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in state.tensors):
+        return "the module has hooks on its weights"
+    addresses = list(filter(None, map(_address, state.tensors)))
+    others = {_address(each) for each in state.constants if isinstance(each, Tensor)}
+    if len(set(addresses) - others) < len(addresses):
+        return "the module's weights share memory with other tensors"
+    return None
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+class Trial(NamedTuple):
+    """What a trial step has shown of a stack's cost."""
+
+    bytes_per_row: int  # that one member keeps for the backward pass
+    uses_vmap: bool
+
+
+def try_training(recorders: Sequence[Recorder], X: TensorTree) -> Trial:
+    """Run the modules on a few rows `X` in both modes, so that a stack fails early if it must."""
+    weights = [_address(t) for each in recorders for t in each.state.tensors if t.requires_grad]
+    if len(set(weights) - {0}) < len(weights) - weights.count(0):
+        raise NotStackableError("the members share weights")
+    variants = list({recorder.state.numbers: recorder for recorder in recorders}.values())
+    stack, n_rows = Stack(variants), len(tensors_in(X)[0])
+    X = map_tensors(lambda x: x.expand(len(stack), *x.shape).clone(), X)
+    saved = dict.fromkeys(map(_address, stack.tensors), 0)
+
+    def count(tensor: Tensor) -> Tensor:
+        saved.setdefault(_address(tensor), tensor.nbytes)
+        return tensor.detach()
+
+    executor = stack.record(X, training=True).executor
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        output = executor([*stack.tensors, *tensors_in(X)])
+    if not output.requires_grad:
+        raise NotStackableError("the module has no weights to train")
+    output.sum().backward()
+    with torch.no_grad():
+        stack.record(X, training=False)(X)
+    return Trial(sum(saved.values()) // (len(stack) * n_rows), executor.uses_vmap)

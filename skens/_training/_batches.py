@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,8 @@ from skens._training._skorch import overridden
 from skens._utils._tensors import Cast, map_tensors, send
 
 _PLAIN_OPTIONS = {"batch_size", "shuffle", "drop_last"}
+_GATHERED_VALUES = 2**19  # at a time on a CPU, where they should stay in the cache
+_GATHERED_DEVICE_VALUES = 2**24
 _PROBE_ROWS = 7  # on which a module is tried before it trains
 
 
@@ -126,7 +129,7 @@ class Batches(ABC):
         self.loader, self.options = loader_options(net, training=training)
         if self.options.get("batch_size") == -1:
             self.options["batch_size"] = len(rows)
-        self.weight_scale = 1.0 if data.weights is None else 1 / data.weights[rows].mean()
+        self._weight_scale = 1.0 if data.weights is None else 1 / data.weights[rows].mean()
         self.resample = False  # whether to draw with replacement inside each batch
         self.is_fit_data = True  # False for a validation set from elsewhere
 
@@ -154,11 +157,14 @@ class Batches(ABC):
         rows = np.arange(len(self.data)) if weights is None else np.flatnonzero(weights)
         return rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(int)]
 
-    def _weights(self, rows: np.ndarray, scale: Any) -> torch.Tensor | None:
-        if self.data.weights is None:
+    def row_weights(self, rows: np.ndarray) -> np.ndarray | None:
+        """The sample weights of some rows, scaled to a mean of 1 over all the member's rows."""
+        return None if self.data.weights is None else self.data.weights[rows] * self._weight_scale
+
+    def _to_device(self, weights: np.ndarray | None) -> torch.Tensor | None:
+        if weights is None:
             return None
-        weights = torch.from_numpy(self.data.weights[rows] * scale)
-        return send(weights, self.cast.device, self.cast.float_type)
+        return send(torch.from_numpy(weights), self.cast.device, self.cast.float_type)
 
 
 class RowBatches(Batches):
@@ -197,19 +203,20 @@ class RowBatches(Batches):
 
         return self.data.inputs.remembered((id(y), self.head, self.y_type, device), moved)[0]
 
-    def take(self, rows: np.ndarray, weight_scale: Any) -> Batch:
-        """The batch of `rows`, which may have a leading axis of members."""
+    def take(self, rows: np.ndarray, weights: np.ndarray | None) -> Batch:
+        """The batch of `rows`, which may have further leading axes."""
         y = self._targets.index_select(0, send(torch.from_numpy(rows.ravel()), self.cast.device))
         return Batch(
             self.data.inputs.take(rows, self.cast),
             y.view(*rows.shape, *y.shape[1:]),
-            self._weights(rows, weight_scale),
+            self._to_device(weights),
             rows if self.is_fit_data else None,
         )
 
     def __iter__(self) -> Iterator[Batch]:
         order = self.order()
-        return (self.take(order[start:end], self.weight_scale) for start, end in self.bounds)
+        batches = (order[start:end] for start, end in self.bounds)
+        return (self.take(rows, self.row_weights(rows)) for rows in batches)
 
     def sample(self, size: int = _PROBE_ROWS) -> Any:
         """The inputs of a few rows."""
@@ -221,6 +228,31 @@ class RowBatches(Batches):
         rows, size = self.spread(len(self.data)), self.options["batch_size"]
         for start in range(0, len(rows), size):
             yield self.data.inputs.take(rows[start : start + size], self.cast)
+
+
+def stacked_batches(members: Sequence[RowBatches]) -> Iterator[Batch]:
+    """An epoch's batches with a member axis. Each member has its own rows and weights."""
+    lead, orders = members[0], np.stack([member.order() for member in members])
+    weights = None
+    if any(member.data.weights is not None for member in members):
+        weights = np.ones(orders.shape)
+        for index, member in enumerate(members):
+            if member.data.weights is not None:
+                weights[index] = member.row_weights(orders[index])
+    # Small batches of one size are gathered several at a time, as (batch, member, row).
+    row_size = len(members) * lead.data.inputs.row_size
+    on_cpu = torch.device(lead.cast.device).type == "cpu"
+    max_values = _GATHERED_VALUES if on_cpu else _GATHERED_DEVICE_VALUES
+    for size, equal in itertools.groupby(lead.bounds, key=lambda ends: ends[1] - ends[0]):
+        spans = list(itertools.starmap(slice, equal))
+        count = max(1, max_values // (size * row_size))
+        for some in (spans[first : first + count] for first in range(0, len(spans), count)):
+            rows = np.stack([orders[:, span] for span in some])
+            picked = None if weights is None else np.stack([weights[:, span] for span in some])
+            gathered = lead.take(rows, picked)
+            for index in range(len(rows)):
+                tensors = map_tensors(operator.itemgetter(index), gathered[:3])
+                yield Batch(*tensors, None if gathered.rows is None else rows[index])  # type: ignore[call-arg]
 
 
 class LoaderBatches(Batches):
@@ -271,7 +303,7 @@ class LoaderBatches(Batches):
             weights = None
             if self.data.weights is not None:
                 loaded, rows = loaded
-                weights = self._weights(np.asarray(rows), self.weight_scale)
+                weights = self._to_device(self.row_weights(np.asarray(rows)))
             X, y = unpack_data(loaded)
             X, y = self.cast(as_tensors(X)), as_tensors(y)
             if isinstance(y, torch.Tensor):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skens._training._run import Run
+from skens._training._adapter import NetAdapter
 from skens._training._skorch import overridden
 from skens._training._state import LiveState
 from skens._utils._checks import first_line
@@ -18,6 +18,7 @@ from skens._utils._warnings import warn
 
 SUFFIX = ".checkpoint"
 _CHECKSUM_BYTES = 4
+_POSITION = ("step", "epoch", "active", "stacked", "fallback_reason")  # of a NetAdapter
 WAY_OUT = "To start anew, delete that folder or set another checkpoint_dir."
 
 
@@ -72,42 +73,50 @@ def _checksum(body: Any) -> bytes:
 
 
 class Checkpoint:
-    """The file of some runs that are set up and have not begun."""
+    """The file of a group of members that are set up, and have not begun to train."""
 
-    def __init__(self, folder: Folder, name: str, runs: Sequence[Run]) -> None:
-        self._folder, self._name, self._runs = folder, name, runs
+    def __init__(self, folder: Folder, name: str, members: Sequence[NetAdapter]) -> None:
+        self._folder, self._name, self._members = folder, name, members
         self._states = [
             # A step of the net's own may gather gradients over the end of an epoch.
             LiveState(
-                *(run.net, run.training.rng, run.stopping),
-                gradients=bool(overridden(run.net, ["train_step"])),
+                *(member.net, member.training.rng, member.stopping),
+                gradients=bool(overridden(member.net, ["train_step"])),
             )
-            for run in runs
+            for member in members
         ]
-        self._names = [run.name for run in runs]
+        self._names = [member.name for member in members]
         self._outlines = [zlib.crc32(repr(state.outline).encode()) for state in self._states]
-        self._rows = [zlib.crc32(run.training.rows.tobytes()) for run in runs]
-        self._n_kept = [0] * len(runs)
+        self._rows = [zlib.crc32(member.training.rows.tobytes()) for member in members]
+        self._n_snapshots = [0] * len(members)
 
     def save(self) -> None:
-        """Write the state at the end of an epoch. A kept copy of a net is written once."""
-        members = []
-        for index, (run, state) in enumerate(zip(self._runs, self._states, strict=True)):
-            for number in range(self._n_kept[index], len(run.kept)):
-                if not self._folder.write(self._kept(index, number), state.dumps(run.kept[number])):
+        """Write the state at the end of an epoch. A snapshot of a net is written once."""
+        stored = []
+        for index, (member, state) in enumerate(zip(self._members, self._states, strict=True)):
+            for number in range(self._n_snapshots[index], len(member.snapshots)):
+                if not self._folder.write(
+                    self._snapshot_name(index, number), state.dumps(member.snapshots[number])
+                ):
                     return
-            self._n_kept[index] = len(run.kept)
-            members.append((run.step, run.epoch, run.going, len(run.kept), state.capture()))
-        generators = generator_states(self._runs[0].device)
+            self._n_snapshots[index] = len(member.snapshots)
+            stored.append(
+                (
+                    *(getattr(member, name) for name in _POSITION),
+                    len(member.snapshots),
+                    state.capture(),
+                )
+            )
+        generators = generator_states(self._members[0].device)
         self._folder.write(
-            self._name, (self._names, self._outlines, self._rows, generators, members)
+            self._name, (self._names, self._outlines, self._rows, generators, stored)
         )
 
     def restore(self) -> None:
-        """Bring the runs and the global generators to the state in the file, if there is one."""
+        """Bring the members and the global generators to the state in the file, if there is one."""
         if (stored := self._folder.read(self._name)) is None:
             return
-        names, outlines, rows, generators, members = stored
+        names, outlines, rows, generators, positions = stored
         if names != self._names:
             warn(
                 f"The members are split into other stacks than in {str(self._folder.path)!r}, as "
@@ -119,15 +128,18 @@ class Checkpoint:
             raise self._folder.refusal(self._name, "is of another module or other callbacks")
         if rows != self._rows:
             raise self._folder.refusal(self._name, "is of other rows; seed cv and train_split")
-        for index, (run, state) in enumerate(zip(self._runs, self._states, strict=True)):
-            run.step, run.epoch, run.going, self._n_kept[index], captured = members[index]
+        for index, (member, state) in enumerate(zip(self._members, self._states, strict=True)):
+            *position, self._n_snapshots[index], captured = positions[index]
+            vars(member).update(zip(_POSITION, position, strict=True))
             state.restore(captured)
-            run.read_rates()
-            for name in (self._kept(index, number) for number in range(self._n_kept[index])):
-                if (kept := self._folder.read(name)) is None:
+            member.read_rates()
+            for name in (
+                self._snapshot_name(index, number) for number in range(self._n_snapshots[index])
+            ):
+                if (snapshot := self._folder.read(name)) is None:
                     raise self._folder.refusal(name, "is missing")
-                run.kept.append(state.loads(kept))
-        set_generator_states(generators, self._runs[0].device)
+                member.snapshots.append(state.loads(snapshot))
+        set_generator_states(generators, self._members[0].device)
 
-    def _kept(self, index: int, number: int) -> str:
+    def _snapshot_name(self, index: int, number: int) -> str:
         return f"{self._name}-net{index}-copy{number}"

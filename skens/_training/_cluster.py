@@ -19,6 +19,8 @@ import sklearn
 import torch
 from threadpoolctl import threadpool_limits
 
+from skens._training._pickling import dumps
+
 
 class Cluster:
     """`n_jobs` worker processes of a cluster, counted as joblib counts cores."""
@@ -32,34 +34,35 @@ class Cluster:
         self.workers = sorted(threads, key=lambda w: (len(running.get(w, ())), -threads[w]))[:count]
 
     def map(
-        self, function: Callable[[Any, Any], Any], shares: Sequence[Any], data: Any
+        self, function: Callable[[Any, Any], Any], tasks: Sequence[Any], data: Any
     ) -> list[Any]:
-        """`function(share, data)` for each share, each on a worker of its own while that lives.
+        """`function(task, data)` for each task, each on a worker of its own while that lives.
 
         The data is the result of a task. So it travels to the scheduler once, each worker fetches
-        it once, and the scheduler can hand it out again after any worker has died.
+        it once, and the scheduler can hand it out again after any worker has died. As bytes,
+        nothing is taken apart by Dask on the way, and the scheduler unpickles no tensors.
         """
         import dask
 
         name, config = uuid.uuid4().hex, sklearn.get_config()
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": sys.maxsize}):
-            shared = self._submit(f"skens_data-{name}", self.workers[0], bytes, _dumps(data))
+            shared = self._submit(f"skens_data-{name}", self.workers[0], bytes, dumps(data))
             futures = [
                 self._submit(
                     f"skens_train-{name}-{index}",
                     self.workers[index % len(self.workers)],
-                    *(_run, _dumps((function, share, config)), shared),
+                    *(_run, dumps((function, task, config)), shared),
                 )
-                for index, share in enumerate(shares)
+                for index, task in enumerate(tasks)
             ]
         try:
             return [pickle.loads(result) for result in self._client.gather(futures)]
         finally:
             self._client.cancel([shared, *futures])
 
-    def board(self) -> SchedulerBoard:
-        """A new board."""
-        return SchedulerBoard(uuid.uuid4().hex, self._client)
+    def channel(self) -> SchedulerChannel:
+        """A new channel."""
+        return SchedulerChannel(uuid.uuid4().hex, self._client)
 
     def _submit(self, key: str, worker: str, *call: Any) -> Any:
         # Left to itself, the scheduler would put every task beside the data, on one worker.
@@ -68,14 +71,14 @@ class Cluster:
         return self._client.submit(*call, key=key, **{**place, **self._options})
 
 
-class SchedulerBoard:
-    """A board among the scheduler's metadata."""
+class SchedulerChannel:
+    """A channel among the scheduler's metadata."""
 
     def __init__(self, key: str, client: Any = None) -> None:
         self._key, self._own_client = key, client
 
     def __reduce__(self) -> Any:
-        return SchedulerBoard, (self._key,)
+        return SchedulerChannel, (self._key,)
 
     @property
     def _client(self) -> Any:
@@ -120,14 +123,7 @@ def on_the_workers_cores() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _dumps(value: Any) -> bytes:
-    """As bytes, Dask takes nothing apart on the way, and the scheduler unpickles no tensors."""
-    import cloudpickle  # type: ignore[import-untyped]
-
-    return cloudpickle.dumps(value)
-
-
 def _run(call: bytes, data: bytes) -> bytes:
-    function, share, config = pickle.loads(call)
+    function, task, config = pickle.loads(call)
     with sklearn.config_context(**config):
-        return _dumps(function(share, pickle.loads(data)))
+        return dumps(function(task, pickle.loads(data)))

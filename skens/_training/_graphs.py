@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from skens._utils._tensors import map_tensors, tensors_in
 
 Result = TypeVar("Result")
 
-_MOST_FORMS = 8  # of batches; a loader that pads each batch by itself may give any number
+_MAX_FORMS = 8  # of batches; a loader that pads each batch by itself may give any number
 
 
 class _Graph(NamedTuple):
@@ -31,12 +31,12 @@ class _Graph(NamedTuple):
     gradients: list[torch.Tensor | None]
 
 
-class Replayed:
+class GraphRunner:
     """Runs passes that leave gradients on `weights`, with one graph for each form of batch.
 
     The first batch of a form runs as usual, and is watched. If it waited for the device, then it
     passed values to or from the host, which a replay would not, and nothing is captured any more.
-    Otherwise the second is captured. The caller vouches that equal forms mean equal operations.
+    Otherwise the second is captured.
     """
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
@@ -48,12 +48,12 @@ class Replayed:
         # The graphs can share memory, since each one's results are used up before another runs.
         self._pool = torch.cuda.graph_pool_handle()
 
-    def run(self, passes: Callable[[Batch], Result], batch: Batch, training: bool) -> Result:
-        """The result of `passes(batch)`."""
+    def run(self, passes: Callable[[Batch], Result], batch: Batch, key: Hashable) -> Result:
+        """The result of `passes(batch)`. Equal keys and forms must mean equal operations."""
         tensors = tensors_in(batch[:3])
-        form = (training, *((tensor.shape, tensor.dtype) for tensor in tensors))
+        form = (key, *((tensor.shape, tensor.dtype) for tensor in tensors))
         if form not in self._graphs:
-            if not (self._capturable and len(self._graphs) < _MOST_FORMS and _is_plain(batch[:3])):
+            if not (self._capturable and len(self._graphs) < _MAX_FORMS and _is_plain(batch[:3])):
                 return passes(batch)
             with self._side_stream(), _noting_waits() as waits:
                 result = passes(batch._replace(rows=None))

@@ -29,10 +29,15 @@ class Job:
     reinitialize: Callable[[torch.nn.Module], None] | None = None  # applied to a new module
     precision: str | None = None  # as `check_precision` returns it
     device: str | torch.device | None = None  # by default the net's own
-    kind: int = 0  # equal for copies of one net
     index: int = 0  # of the member in the ensemble
     fold: int | None = None  # of the ensemble's cv
     hold_out: Fold | None = None  # the validation rows, if the net uses built-in early stopping
+
+    @property
+    def kind(self) -> str:
+        """The name of a net's module, or of another estimator. Other kinds are never stacked."""
+        part = getattr(self.estimator, "module", self.estimator)
+        return getattr(part, "__qualname__", type(part).__qualname__)
 
     @property
     def file(self) -> str:

@@ -1,25 +1,27 @@
-"""Train any members, nets or not, in this thread."""
+"""Run jobs in this thread: set the nets up, group them, and train each group."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from skorch import NeuralNet
 
 from skens._data._data import Data
+from skens._training._adapter import NetAdapter, draw_generator
 from skens._training._checkpoints import Checkpoint, Folder
 from skens._training._foreign import fit_foreign, why_foreign
-from skens._training._groups import check_members_fit
+from skens._training._grouping import make_groups
 from skens._training._jobs import Job, Result
-from skens._training._oversight import Oversight, Report, standing
-from skens._training._paths import Task, choose_path
+from skens._training._lockstep import refuse_fallback
+from skens._training._loop import train_group
+from skens._training._memory import check_members_fit
+from skens._training._monitor import Report, TrainingMonitor
 from skens._training._plan import Plan
-from skens._training._progress import Standing
-from skens._training._run import Run, draw_generator
+from skens._training._progress import JobProgress
 from skens._training._skorch import move
 from skens._training._state import UNPICKLABLE
 from skens._training._workers import GENERATORS
@@ -27,109 +29,77 @@ from skens._utils._checks import first_line
 from skens._utils._warnings import warn
 
 
-class Results(NamedTuple):
-    """The results of some jobs, and the Ctrl-C that cut them short, if any did."""
-
-    trained: list[Result]
-    interrupt: KeyboardInterrupt | None
-
-
 class Settings(NamedTuple):
-    """How jobs are to be trained."""
+    """What a worker needs to know besides its jobs and the data."""
 
-    vectorize: bool | str = False
-    n_jobs: int | None = None
-    devices: Sequence[Any] = ()
-    reason: str | None = None
-    folder: Folder | None = None
-    n_later: int = 0
+    vectorize: bool | str
+    reasons: Mapping[str, str | None]  # by the job's name: what rules out stacking it with others
+    folder: Folder | None  # for checkpoints
+    n_later: int  # jobs like these that will follow, and need memory too
 
 
-def kind_of(job: Job) -> Any:
-    """What jobs must share to be stacked."""
-    return job.kind
-
-
-def insist_on_stack(reason: str | None) -> None:
-    """Raise if there is a reason why members that must be stacked are not."""
-    if reason is not None:
-        raise ValueError(
-            f"vectorize=True, but the members can't be trained in one stack: {reason}. Set "
-            "vectorize='auto' to train them one by one."
-        )
-
-
-def train_here(
-    jobs: Sequence[Job],
-    data: Data,
-    reasons: dict[Any, Any],
-    settings: Settings,
-    report: Report | None,
-) -> Results:
-    """Run the jobs in this thread. `reasons` has, for each kind of them, one for not stacking."""
+def train_locally(
+    jobs: Sequence[Job], data: Data, settings: Settings, report: Report | None
+) -> tuple[list[Result], KeyboardInterrupt | None]:
+    """The jobs' results, and the Ctrl-C that cut them short, if any did."""
     for job in jobs:
         _move_to_device(job)
-    reasons = dict(reasons)
-    nets = {job.name: job for job in jobs if not why_foreign(job.estimator)}
-    runs: dict[str, Run] = {}
-    others: dict[str, Result] = {}
+    net_jobs = [job for job in jobs if not why_foreign(job.estimator)]
+    members: list[NetAdapter] = []
+    results = {job: Result(job.estimator) for job in jobs}
     interrupt = None
     try:
-        with GENERATORS if nets else contextlib.nullcontext():
+        with GENERATORS if net_jobs else contextlib.nullcontext():
             # Every net is set up, and so checked, before any is trained.
-            unchecked = Counter(kind_of(job) for job in nets.values())
-            for name, job in nets.items():
-                runs[name] = _run(job, data, jobs)
-                if (count := unchecked.pop(kind_of(job), 0)) and not job.partial:
-                    check_members_fit(runs[name], count + settings.n_later)
-            tasks = _tasks(runs, nets, reasons, settings)
-            if report is not None:
-                report({name: standing(run) for name, run in runs.items()})
+            _set_up(net_jobs, data, settings, members)
+            groups = make_groups(members, settings.vectorize) if members else []
+            reasons = [member.fallback_reason for member in members]
+            if settings.vectorize is True and any(reasons):
+                raise refuse_fallback(next(filter(None, reasons)))
+            TrainingMonitor(members, report).report()
             # The others go first, since only their own fit can tell what they refuse.
-            for job in (job for job in jobs if job.name not in nets):
-                others[job.name] = _train_other(job, data, reasons[kind_of(job)], settings.folder)
+            for job in (job for job in jobs if why_foreign(job.estimator)):
+                results[job] = _train_foreign(job, data, settings)
                 if report is not None:
-                    report({job.name: Standing(1.0)})
-            for members, task in tasks:
-                folder, file = settings.folder, nets[members[0].name].file
-                checkpoint = None if folder is None else Checkpoint(folder, file, members)
-                task(Oversight(members, report, checkpoint))
+                    report({job.name: JobProgress(1.0)})
+            for group, make_engine in groups:
+                checkpoint = settings.folder and Checkpoint(
+                    settings.folder, group[0].job.file, group
+                )
+                train_group(group, make_engine, TrainingMonitor(group, report, checkpoint or None))
     except KeyboardInterrupt as caught:
         interrupt = caught
-        for run in runs.values():
-            run.abandon()
-
-    def result(job: Job) -> Result:
-        if (run := runs.get(job.name)) is None:
-            return others.get(job.name) or Result(job.estimator)
-        samples = _drawn(job, run.training.rows)
-        return Result(job.estimator, samples, tuple(run.kept), reasons[kind_of(job)], run.share)
-
-    return Results(list(map(result, jobs)), interrupt)
-
-
-def _tasks(
-    runs: dict[str, Run], jobs: dict[str, Job], reasons: dict[Any, Any], settings: Settings
-) -> list[Task]:
-    """The trainings for the runs. Notes in `reasons` why each kind of them is not stacked."""
-    kinds: dict[Any, list[Run]] = {}
-    for name, run in runs.items():
-        kinds.setdefault(kind_of(jobs[name]), []).append(run)
-    tasks: list[Task] = []
-    insist, stack_alone = settings.vectorize is True, settings.vectorize == "auto"
-    for kind, alike in kinds.items():
-        own, reasons[kind] = choose_path(
-            alike, reasons[kind], insist=insist, stack_alone=stack_alone
+        for member in members:
+            member.end_interrupted()
+    for member in members:
+        samples, snapshots = _samples(member.job, member.training.rows), tuple(member.snapshots)
+        results[member.job] = Result(
+            member.net, samples, snapshots, member.fallback_reason, member.fraction_done
         )
-        tasks += own
-        if insist:
-            insist_on_stack(reasons[kind])
-    return tasks
+    return list(results.values()), interrupt
 
 
-def _train_other(job: Job, data: Data, reason: str | None, folder: Folder | None) -> Result:
+def _set_up(jobs: list[Job], data: Data, settings: Settings, members: list[NetAdapter]) -> None:
+    """Add an adapter for each job to `members`. Memory is checked after the first of each size."""
+    sizes = list(map(_module_size, jobs))
+    unchecked = Counter(sizes)
+    for job, size in zip(jobs, sizes, strict=True):
+        members.append(NetAdapter(job, data, jobs[0].seed if job.plan.together else None))
+        members[-1].fallback_reason = settings.reasons[job.name]
+        if (count := unchecked.pop(size, 0)) and not job.partial:
+            check_members_fit(members[-1], count + settings.n_later)
+
+
+def _module_size(job: Job) -> Hashable:
+    """What tells modules of different sizes apart before they are built."""
+    parts = {"": job.estimator.module, **vars(job.estimator)}
+    shown = (name for name in parts if not name or name.startswith("module__"))
+    return job.kind, *(repr(parts[name]).partition(" at 0x")[0] for name in sorted(shown))
+
+
+def _train_foreign(job: Job, data: Data, settings: Settings) -> Result:
     """Train an estimator by its own `fit`. Its checkpoint is the fitted estimator."""
-    rows = np.arange(len(data)) if job.rows is None else job.rows
+    rows, folder = np.arange(len(data)) if job.rows is None else job.rows, settings.folder
     rows = job.plan.rows(rows, draw_generator(job.seed))
     estimator = None if folder is None else folder.read(job.file)
     if estimator is None:
@@ -142,10 +112,10 @@ def _train_other(job: Job, data: Data, reason: str | None, folder: Folder | None
                     f"checkpoint_dir can't hold {job.name} ({first_line(error)}), so a resumed "
                     "fit trains it again. Make it picklable."
                 )
-    return Result(estimator, _drawn(job, rows), (), reason, 1.0)
+    return Result(estimator, _samples(job, rows), (), settings.reasons[job.name], 1.0)
 
 
-def _drawn(job: Job, rows: np.ndarray) -> np.ndarray | None:
+def _samples(job: Job, rows: np.ndarray) -> np.ndarray | None:
     return None if type(job.plan).rows is Plan.rows else rows
 
 
@@ -156,20 +126,3 @@ def _move_to_device(job: Job) -> None:
         move(job.estimator, job.device)
     else:
         job.estimator.device = job.device
-
-
-def _run(job: Job, data: Data, jobs: Sequence[Job]) -> Run:
-    return Run(
-        job.estimator,
-        data,
-        seed=job.seed,
-        name=job.name,
-        plan=job.plan,
-        rows=job.rows,
-        resume=job.resume,
-        partial=job.partial,
-        restart=job.reinitialize,
-        split_seed=jobs[0].seed if job.plan.together else None,
-        fold=job.hold_out,
-        precision=job.precision,
-    )

@@ -2,169 +2,183 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from skorch.callbacks import EpochScoring
+from sklearn.metrics import accuracy_score
+from skorch import NeuralNet
+from skorch.callbacks import Callback, EpochScoring, LRScheduler
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from skens._training._batches import Batch
-from skens._training._course import Overseer, unless_stopped
-from skens._training._engines import Engine, Outcome
-from skens._training._run import Run
-from skens._utils._seeds import seeded
-from skens._utils._tensors import map_tensors
-
-_GATHERED_VALUES = 2**19  # at a time on a CPU, where they should stay in the cache
-_GATHERED_DEVICE_VALUES = 2**24
-
-
-def train_in_lockstep(
-    runs: Sequence[Run], make_engine: Callable[[Sequence[Run]], Engine], overseer: Overseer
-) -> None:
-    """Train until every member has ended. One that stops early leaves the others to go on."""
-    _keep_freed_memory()
-    with seeded(runs[0].noise_seed, runs[0].net.device):
-        overseer.begin()
-        while active := [run for run in runs if run.going]:
-            engine = make_engine(active)
-            try:
-                while all(run.going for run in active):
-                    going = _epoch(engine, overseer)
-                    for run, own in zip(active, going, strict=True):
-                        run.going = all(going) if engine.shared else own
-                    overseer.epoch(engine.store)
-                engine.store()
-            except KeyboardInterrupt:
-                engine.store()
-                raise
-        for run in runs:
-            run.end()
+from skens._stack._program import NotStackableError
+from skens._training._adapter import NetAdapter
+from skens._training._batches import Batch, stacked_batches
+from skens._training._engine import Engine
+from skens._training._skorch import temporarily
+from skens._training._steps import LoopedSteps, Outcome, StackedSteps, Steps
+from skens._utils._typing import ArrayLike, InputLike
 
 
-def _keep_freed_memory() -> None:
-    """Spare each step some hundred page faults, which are a large part of its time.
+def refuse_fallback(reason: str) -> ValueError:
+    """The error for members that must be stacked, and can't be."""
+    return ValueError(
+        f"vectorize=True, but the members can't be trained in one stack: {reason}. Set "
+        "vectorize='auto' to train them one by one."
+    )
 
-    glibc hands freed memory back to the system, unless it has seen a larger block freed before (of
-    up to 32 MiB). This block is never touched, so it costs nothing here or elsewhere.
+
+class LockstepEngine(Engine):
+    """Members that take each step at the same time: as one stack, or each with its own module.
+
+    If a stack can't take a step, the members' own modules take that step and all later ones. With
+    `must_stack` that is an error. Up to `max_replayed` members may run from CUDA graphs.
     """
-    torch.empty(30 * 2**20, dtype=torch.uint8)
 
+    def __init__(
+        self, members: Sequence[NetAdapter], *, must_stack: bool = False, max_replayed: int = 0
+    ) -> None:
+        super().__init__(members)
+        self._must_stack, stacked = must_stack, members[0].stacked
+        replay = len(members) <= max_replayed
+        self._steps: Steps = StackedSteps(members, replay) if stacked else LoopedSteps(members)
+        self._callbacks = [callback for member in members for _, callback in member.callbacks]
+        schedulers = [
+            callback
+            for callback in self._callbacks
+            if isinstance(callback, LRScheduler) and callback.step_every != "epoch"
+        ]
+        # Where no callback acts on single batches, their events are skipped.
+        self._notifies_batches = not stacked or bool(schedulers)
+        self._reads_losses = not stacked or any(map(_may_read_losses, schedulers))
 
-def _epoch(engine: Engine, overseer: Overseer) -> list[bool]:
-    """Run one epoch, and say for each member whether it goes on."""
-
-    def passes() -> None:
-        for run in engine.runs:
-            run.begin_epoch()
-        engine.read_settings()
-        _Pass(engine, training=True).run(overseer)
-        if engine.runs[0].validation is not None:
-            engine.begin_validation()
-            with torch.no_grad():
-                _Pass(engine, training=False).run(overseer)
-
-    if not unless_stopped(passes):
-        return [False] * len(engine.runs)
-    return engine.end_epoch()
-
-
-class _Pass:
-    """The training or the validation part of an epoch."""
-
-    def __init__(self, engine: Engine, *, training: bool) -> None:
-        self.engine, self.training = engine, training
-        self.runs, self.lead = engine.runs, engine.lead
-        prefix = "train" if training else "valid"
-        self.loss_key, self.size_key = f"{prefix}_loss", f"{prefix}_batch_size"
-        self.count_key = f"{prefix}_batch_count"
-        self.scored = not engine.per_batch and any(
+    def run_pass(self, after_batch: Callable[[], None], *, training: bool) -> None:
+        """Run an epoch's batches. Results stay on the device until the last is done."""
+        members, lead = self.members, self.members[0]
+        step = self._notified_step if self._notifies_batches else self._step
+        scored = not self._notifies_batches and any(
             isinstance(callback, EpochScoring) and callback.on_train == training
-            for _, callback in self.lead.listeners
+            for callback in self._callbacks
         )
-
-    def run(self, overseer: Overseer) -> None:
-        """Go through the batches. Results stay on the device until the last is done."""
-        self.engine.set_mode(self.training)
-        step = self._announced_step if self.engine.per_batch else self.engine.step
         losses, sizes, seen = [], [], []
-        limit = self.lead.steps_left if self.training else None
-        for batch in itertools.islice(self._batches(), limit):
-            outcome = step(batch)
-            losses.append(outcome.losses)
-            sizes.append(outcome.prediction.shape[1])
-            if self.scored:
-                seen.append((self.engine.for_each_member(batch.y), outcome.prediction))
-            if self.training and any([run.count_step() for run in self.runs]):  # noqa: C419
-                self.engine.store()
-                for run in self.runs:
-                    run.keep()
-            overseer.step()
+        self._steps.begin_pass(training)
+        batches = itertools.islice(self._batches(training), lead.steps_left if training else None)
+        with torch.set_grad_enabled(training):
+            for batch in batches:
+                outcome = step(batch)
+                losses.append(outcome.losses)
+                sizes.append(outcome.prediction.shape[1])
+                if scored:
+                    seen.append((self._steps.for_each_member(batch.y), outcome.prediction))
+                if training and any([member.count_step() for member in members]):  # noqa: C419
+                    self.store()
+                    for member in members:
+                        member.take_snapshot()
+                after_batch()
         self._record(torch.stack(losses, dim=1).tolist(), sizes)
-        if self.scored:
+        if scored:
             self._show_to_scorers(*(torch.cat(parts, 1).cpu() for parts in zip(*seen, strict=True)))
 
-    def _batches(self) -> Iterator[Batch]:
-        own: list[Any] = [run.training if self.training else run.validation for run in self.runs]
-        if self.engine.shared:
-            yield from own[0]
-            return
-        orders = np.stack([batches.order() for batches in own])
-        scales = np.array([[batches.weight_scale] for batches in own])
-        # Small batches of one size are gathered several at a time, as (batch, member, row).
-        row_size = len(own) * own[0].data.inputs.row_size
-        most = _GATHERED_VALUES if self.lead.device.type == "cpu" else _GATHERED_DEVICE_VALUES
-        for size, equal in itertools.groupby(own[0].bounds, key=lambda ends: ends[1] - ends[0]):
-            starts = [start for start, _ in equal]
-            count = max(1, most // (size * row_size))
-            for first in range(0, len(starts), count):
-                rows = np.stack([orders[:, at : at + size] for at in starts[first : first + count]])
-                X, y, weights, _ = gathered = own[0].take(rows, scales)
-                for index in range(len(rows)):
-                    pick = operator.itemgetter(index)
-                    yield Batch(
-                        map_tensors(pick, X),
-                        y[index],
-                        None if weights is None else weights[index],
-                        None if gathered.rows is None else rows[index],
-                    )
+    def _batches(self, training: bool) -> Iterator[Batch]:
+        sources = [member.batches(training=training) for member in self.members]
+        return iter(sources[0]) if self._steps.shared else stacked_batches(sources)  # type: ignore[arg-type]
 
-    def _announced_step(self, batch: Batch) -> Outcome:
-        """A step with all the events and records of skorch's own loop."""
-        pairs = [self._own(batch[:2], index) for index in range(len(self.runs))]
-        for run, pair in zip(self.runs, pairs, strict=True):
-            run.tell("on_batch_begin", batch=pair, training=self.training)
-        outcome = self.engine.step(batch)
-        if self.engine.losses_are_read:
-            for run, value in zip(self.runs, outcome.losses.tolist(), strict=True):
-                run.net.history.record_batch(self.loss_key, value)
-        for run, pair, loss, y_pred in zip(self.runs, pairs, *outcome, strict=True):
-            run.net.history.record_batch(self.size_key, len(y_pred))
-            run.tell("on_batch_end", batch=pair, training=self.training, loss=loss, y_pred=y_pred)
-        self.engine.read_settings()
+    def _step(self, batch: Batch) -> Outcome:
+        try:
+            return self._steps.step(batch)
+        except NotStackableError as error:
+            reason, training = str(error), self._steps.training
+        self._steps.store()
+        self._steps = LoopedSteps(self.members)
+        self._steps.begin_pass(training)
+        outcome = self._steps.step(batch)  # which raises if the fault is not the stack's
+        if self._must_stack:
+            raise refuse_fallback(reason)
+        for member in self.members:
+            member.stacked, member.fallback_reason = False, member.fallback_reason or reason
         return outcome
 
-    def _own(self, values: Any, index: int) -> Any:
-        return values if self.engine.shared else map_tensors(lambda x: x[index], values)
+    def _key(self, name: str) -> str:
+        return f"{'train' if self._steps.training else 'valid'}_{name}"
+
+    def _notified_step(self, batch: Batch) -> Outcome:
+        """A step with all the events and records of skorch's own loop."""
+        members, training = self.members, self._steps.training
+        pairs = [self._steps.of_member(batch[:2], index) for index in range(len(members))]
+        for member, pair in zip(members, pairs, strict=True):
+            member.notify("on_batch_begin", batch=pair, training=training)
+        outcome = self._step(batch)
+        if self._reads_losses:
+            for member, value in zip(members, outcome.losses.tolist(), strict=True):
+                member.net.history.record_batch(self._key("loss"), value)
+        for member, pair, loss, y_pred in zip(members, pairs, *outcome, strict=True):
+            member.net.history.record_batch(self._key("batch_size"), len(y_pred))
+            member.notify("on_batch_end", batch=pair, training=training, loss=loss, y_pred=y_pred)
+        self._steps.settings_may_differ = True
+        return outcome
 
     def _record(self, losses: list[list[float]], sizes: list[int]) -> None:
         """Write into the histories what the steps have not."""
-        loss_key, size_key = self.loss_key, self.size_key
-        for run, own in zip(self.runs, losses, strict=True):
-            records = run.net.history[-1]["batches"]
-            if self.engine.per_batch:
-                for record, loss in zip(records[-len(own) :], own, strict=True):
+        loss_key, size_key = self._key("loss"), self._key("batch_size")
+        for member, values in zip(self.members, losses, strict=True):
+            records = member.net.history[-1]["batches"]
+            if self._notifies_batches:
+                for record, loss in zip(records[-len(values) :], values, strict=True):
                     record.setdefault(loss_key, loss)
             else:
-                records += [{loss_key: x, size_key: n} for x, n in zip(own, sizes, strict=True)]
-            run.net.history.record(self.count_key, len(own))
+                records += [{loss_key: x, size_key: n} for x, n in zip(values, sizes, strict=True)]
+            member.net.history.record(self._key("batch_count"), len(values))
 
     def _show_to_scorers(self, ys: torch.Tensor, predictions: torch.Tensor) -> None:
-        """Show them the whole pass as one batch."""
-        for run, y, y_pred in zip(self.runs, ys, predictions, strict=True):
-            for _, callback in run.listeners:
+        """Show the scoring callbacks the whole pass as one batch."""
+        training = self._steps.training
+        for member, y, y_pred in zip(self.members, ys, predictions, strict=True):
+            for _, callback in member.callbacks:
                 if isinstance(callback, EpochScoring):
-                    callback.on_batch_end(run.net, (None, y), y_pred, training=self.training)
+                    callback.on_batch_end(member.net, (None, y), y_pred, training=training)
+
+    def store(self) -> None:
+        """Bring the nets' weights and optimizers up to date."""
+        self._steps.store()
+
+    def begin_validation(self) -> None:
+        """Load the weights that are to be validated, also into the stack."""
+        if self.members[0].stopping is not None:
+            self._steps.store_weights()
+            super().begin_validation()
+            self._steps.load_weights()
+
+    def end_epoch(self) -> list[bool]:
+        """End each member's epoch, with its weights up to date if a callback will look at them."""
+        averaged = self.members[0].stopping is not None
+        if not averaged and any(map(_reads_weights, self._callbacks)):
+            self._steps.store_weights()
+        with contextlib.ExitStack() as patches:
+            # scikit-learn's checks in skorch's default score can outlast a member's epoch.
+            multiclass = self.members[0].head.task == "multiclass"
+            for callback in self._callbacks if multiclass and self.members[0].stacked else ():
+                if type(callback) is EpochScoring and callback.scoring_ == "accuracy":
+                    patches.enter_context(temporarily(callback, scoring_=_accuracy))
+            continuing = super().end_epoch()
+        if averaged:
+            self._steps.load_weights()
+        return continuing
+
+
+def _accuracy(net: NeuralNet, X: InputLike, y: ArrayLike) -> float:
+    predicted, y = net.predict(X), np.asarray(y)
+    same_shape = predicted.shape == y.shape
+    return float(np.mean(predicted == y) if same_shape else accuracy_score(y, predicted))
+
+
+def _may_read_losses(scheduler: LRScheduler) -> bool:
+    policy = scheduler.policy_
+    return not isinstance(policy, type) or issubclass(policy, ReduceLROnPlateau)
+
+
+def _reads_weights(callback: Callback) -> bool:
+    if isinstance(callback, LRScheduler):
+        return callable(callback.monitor)
+    return isinstance(callback, EpochScoring) or getattr(callback, "load_best", False)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from skorch import NeuralNet
 
+from skens._training._skorch import temporarily
 from skens._utils._checks import check_option
 from skens._utils._tensors import float_type, map_tensors
+from skens._utils._typing import Device
 
 Output = TypeVar("Output")
 
 
 def check_precision(value: Any) -> str | None:
-    """The `precision` of a `Run`, for a value of the parameter `mixed_precision`."""
+    """The `precision` of a `Job`, for a value of the parameter `mixed_precision`."""
     if str(value) in ("float16", "torch.float16"):
         raise ValueError(
             f"mixed_precision={value!r} is not offered: float16 must skip the steps on which a "
@@ -43,34 +45,32 @@ def check_can_mix(net: NeuralNet, precision: str | None) -> None:
         )
 
 
+def autocast(precision: str | None, device: Device | None) -> AbstractContextManager[object]:
+    """The context in which a module runs at this precision."""
+    if precision is None:
+        return nullcontext()
+    kind = torch.device(device or "cpu").type
+    return torch.autocast(kind, getattr(torch, precision), cache_enabled=False)
+
+
 def mixed(
-    forward: Callable[..., Output], precision: str | None, device: Any
+    forward: Callable[..., Output], precision: str | None, device: Device | None
 ) -> Callable[..., Output]:
     """`forward` under autocast. Its outputs are in float32, so that any loss can take them."""
     if precision is None:
         return forward
-    kind, dtype = torch.device(device or "cpu").type, getattr(torch, precision)
 
     def under_autocast(*args: Any, **kwargs: Any) -> Output:
-        with torch.autocast(kind, dtype, cache_enabled=False):
+        with autocast(precision, device):
             output = forward(*args, **kwargs)
+        dtype = getattr(torch, precision)
         return map_tensors(lambda x: x.float() if x.dtype == dtype else x, output)
 
     return under_autocast
 
 
-@contextmanager
-def mixing(net: NeuralNet, precision: str | None) -> Iterator[None]:
-    """Run the net's module under autocast for a while, however the net's own step calls it."""
+def mixing(net: NeuralNet, precision: str | None) -> AbstractContextManager[None]:
+    """A context in which the module runs under autocast, however the net's own step calls it."""
     if precision is None:
-        yield
-        return
-    state = vars(net.module_)
-    own = state.get("forward")  # a compiled module has one
-    state["forward"] = mixed(net.module_.forward, precision, net.device)
-    try:
-        yield
-    finally:
-        del state["forward"]
-        if own is not None:
-            state["forward"] = own
+        return nullcontext()
+    return temporarily(net.module_, forward=mixed(net.module_.forward, precision, net.device))

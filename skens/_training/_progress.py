@@ -12,13 +12,13 @@ from skens._utils._bar import make_bar
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"
 
 
-class Standing(NamedTuple):
+class JobProgress(NamedTuple):
     """How far one job has come."""
 
-    share: float
+    fraction: float
     epochs: float | None = None  # in all; None for an estimator that trains by its own fit
     loss: float | None = None  # of the last epoch, if the job is still training
-    restored: float = 0.0  # the share that a checkpoint gave
+    restored: float = 0.0  # the fraction that a checkpoint gave
 
 
 class Progress:
@@ -26,21 +26,21 @@ class Progress:
 
     def __init__(self, name: str) -> None:
         self._name, self._bar = name, None
-        self._done: list[Standing] = []
-        self._now: dict[str, Standing] = {}
-        self._later: list[Standing] = []
+        self._done: list[JobProgress] = []
+        self._now: dict[str, JobProgress] = {}
+        self._later: list[JobProgress] = []
         self._lock = threading.Lock()
 
     def begin(self, names: Sequence[str], later: Sequence[float | None]) -> None:
         """These jobs are next. `later` has the epochs of those to follow them, where known."""
         self._done += self._now.values()
-        self._now = dict.fromkeys(names, Standing(0.0))
-        self._later = [Standing(0.0, epochs) for epochs in later]
+        self._now = dict.fromkeys(names, JobProgress(0.0))
+        self._later = [JobProgress(0.0, epochs) for epochs in later]
 
-    def update(self, standings: Mapping[str, Standing]) -> None:
-        """Take in some jobs' standings, and show the whole."""
+    def update(self, progress: Mapping[str, JobProgress]) -> None:
+        """Take in some jobs' progress, and show the whole."""
         with self._lock:
-            self._now.update(standings)
+            self._now.update(progress)
             started = [*self._done, *self._now.values()]
             usual = statistics.fmean([each.epochs for each in started if each.epochs] or [1.0])
             jobs = [(each, each.epochs or usual) for each in (*started, *self._later)]
@@ -51,8 +51,8 @@ class Progress:
             losses = [each.loss for each in self._now.values() if each.loss is not None]
             if losses:
                 bar.set_postfix_str(f"loss {statistics.fmean(losses):.4g}", refresh=False)
-            share = sum(each.share * epochs for each, epochs in jobs) / total
-            bar.update(max(0.0, min(share, 0.99) - bar.n))
+            fraction = sum(each.fraction * epochs for each, epochs in jobs) / total
+            bar.update(max(0.0, min(fraction, 0.99) - bar.n))
 
     def _open(self) -> Any:
         if self._bar is None:

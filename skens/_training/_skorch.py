@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,6 +37,23 @@ def overridden(net: NeuralNet, names: Iterable[str]) -> str | None:
         if owner.__module__ not in _STOCK_MODULES or method.__module__ not in _STOCK_MODULES:
             return name
     return None
+
+
+@contextmanager
+def temporarily(target: object, **attributes: object) -> Iterator[None]:
+    """Set attributes on an object for the length of a `with` block.
+
+    skorch has no hooks for what the callers change so, such as the loss inside `train_step`.
+    """
+    state = vars(target)
+    before = {name: state[name] for name in attributes if name in state}
+    state.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes.keys() - before.keys():
+            del state[name]
+        state.update(before)
 
 
 def own_fit(net: NeuralNet) -> str | None:

@@ -20,12 +20,10 @@ import torch
 from skorch import NeuralNet
 from skorch.callbacks import Callback
 from skorch.history import History
-from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.data import Dataset
 
-from skens._training._skorch import from_state
+from skens._training._pickling import reduce_net
 from skens._utils._checks import first_line
-from skens._utils._parametrized import reduce_parametrized
 from skens._utils._warnings import warn
 
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
@@ -197,11 +195,7 @@ class _Pickler(pickle.Pickler):
             return _tensor, (raw, item.dtype, item.shape, str(item.device), item.requires_grad)
         if type(item) is History:
             return _history, ([self._epoch(epoch) for epoch in item],)
-        if isinstance(item, NeuralNet):  # skorch's own way doesn't know the numbers
-            return from_state, (type(item), {}), vars(item), None, None, _take_attributes
-        if isinstance(item, torch.nn.Module) and is_parametrized(item):
-            return reduce_parametrized(item)
-        return NotImplemented
+        return reduce_net(item)
 
     def _epoch(self, epoch: dict[str, Any]) -> bytes:
         """A finished epoch's records, which are pickled once for all checkpoints."""
@@ -226,7 +220,3 @@ def _tensor(raw: Any, dtype: torch.dtype, shape: Any, device: str, trains: bool)
 
 def _history(epochs: list[bytes]) -> History:
     return History(map(pickle.loads, epochs))
-
-
-def _take_attributes(net: NeuralNet, attributes: dict[str, Any]) -> None:
-    vars(net).update(attributes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ import torch
 from skorch import NeuralNet
 from torch import nn
 
+from skens._stack._state import ModuleState, has_hooks
 from skens._training._batches import Batch
 from skens._training._head import Head
-from skens._training._skorch import overridden, scale_targets
+from skens._training._skorch import overridden, scale_targets, temporarily
 from skens._utils._tensors import map_tensors
 
 # Criteria that judge each row alone, so that one call can serve all members.
@@ -56,12 +58,14 @@ class Step:
         training: bool,
         stacked: bool = False,
         shared: bool = False,
+        same_loss: bool = False,
     ) -> None:
         self.head, self.training = head, training
         self.X, self.y, self.weights, self.rows = batch
         self.output, self._extras = outputs
         self.prediction = self.output  # what scoring callbacks are shown; a loss may replace it
         self._nets, self._forward, self._stacked, self._shared = nets, forward, stacked, shared
+        self._same_loss = same_loss
         if shared:
             self.y, self.weights = map_tensors(self._for_each_member, (self.y, self.weights))
 
@@ -123,16 +127,18 @@ class Step:
         lead = self._nets[0]
         if not self._stacked:
             return self._member_loss(0, output, self.X, self.y, weights, summed)
-        rowwise = type(lead.criterion_) in _ROWWISE and _reduces(lead.criterion_)
-        if rowwise and torch.is_tensor(self.y) and not overridden(lead, ["get_loss"]):
+        if self._same_loss and torch.is_tensor(self.y):
             reduce = functools.partial(_reduce, output.shape[:2], weights, summed)
             return _get_loss(lead, output.flatten(0, 1), self.y.flatten(0, 1), None, True, reduce)
-        losses = []
-        for index, own in enumerate(output):
-            pick = functools.partial(torch.select, dim=0, index=index)
+        # Each criterion gets ordinary tensors, which it may view or change in place.
+        outputs, losses = list(map(_contiguous_copy, output)), []
+        for index, member_output in enumerate(outputs):
+            pick = operator.itemgetter(index)
             X = self.X if self._shared else map_tensors(pick, self.X)
-            y, own_weights = map_tensors(pick, (self.y, weights))
-            losses.append(self._member_loss(index, own, X, y, own_weights, summed))
+            y, row_weights = map_tensors(_contiguous_copy, map_tensors(pick, (self.y, weights)))
+            losses.append(self._member_loss(index, member_output, X, y, row_weights, summed))
+        if output is self.prediction and any(each._version for each in outputs):
+            self.prediction = torch.stack(outputs)  # as scorers would see it in skorch's loop
         return torch.stack(losses)
 
     def _member_loss(
@@ -144,6 +150,27 @@ class Step:
         net = self._nets[index]
         y_pred = output if extras is None or takes_one_output(net) else (output, *extras)
         return _get_loss(net, y_pred, y, X, self.training, reduce)
+
+
+def _contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def has_stock_criterion(net: NeuralNet) -> bool:
+    """Whether the net's criterion is one of torch's own, without hooks."""
+    return type(net.criterion_) in _ROWWISE and not has_hooks(net.criterion_)
+
+
+def have_same_loss(nets: Sequence[NeuralNet]) -> bool:
+    """Whether one call of the first net's loss, on all members' rows, can serve them all."""
+    if not all(has_stock_criterion(net) and takes_one_output(net) for net in nets):
+        return False
+    states = [ModuleState(net.criterion_) for net in nets]
+    return _reduces(nets[0].criterion_) and all(
+        (state.signature, state.numbers) == (states[0].signature, states[0].numbers)
+        and all(map(torch.equal, state.tensors, states[0].tensors))
+        for state in states[1:]
+    )
 
 
 def takes_one_output(net: NeuralNet) -> bool:
@@ -169,12 +196,8 @@ def _get_loss(net: NeuralNet, y_pred: Any, y: Any, X: Any, training: bool, reduc
         calls.append(True)
         return reduce(criterion, reduction, arguments[-1], losses)
 
-    vars(criterion)["reduction"] = "none"
-    try:
-        with criterion.register_forward_hook(hook):
-            loss = get_loss(net, y_pred, y, X=X, training=training)
-    finally:
-        vars(criterion)["reduction"] = reduction
+    with temporarily(criterion, reduction="none"), criterion.register_forward_hook(hook):
+        loss = get_loss(net, y_pred, y, X=X, training=training)
     if not calls:
         raise _weights_error(criterion)
     return loss

@@ -1,4 +1,4 @@
-"""Run a function on shares of some work, wherever joblib is set to run things."""
+"""Run a function on several tasks, in the workers that joblib is configured to use."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import joblib
 import torch
 from sklearn.utils.parallel import Parallel, delayed
 
-from skens._training._board import Board, FolderBoard
+from skens._training._channel import FolderChannel, ProgressChannel
 from skens._training._cluster import Cluster, current_worker, is_dask, on_the_workers_cores
 from skens._utils._warnings import warn
 
@@ -44,32 +44,32 @@ class Workers:
         return self.count > 1 or self._cluster is not None
 
     @contextmanager
-    def board(self) -> Iterator[Board]:
-        """A board that these workers reach."""
+    def channel(self) -> Iterator[ProgressChannel]:
+        """A channel that these workers reach."""
         if self._cluster is not None:
-            yield self._cluster.board()
+            yield self._cluster.channel()
             return
         with tempfile.TemporaryDirectory(prefix="skens-", ignore_cleanup_errors=True) as folder:
-            yield FolderBoard(folder)
+            yield FolderChannel(folder)
 
     def map(
-        self, function: Callable[[Any, Any], Any], shares: Sequence[Any], data: Any
+        self, function: Callable[[Any, Any], Any], tasks: Sequence[Any], data: Any
     ) -> list[Any]:
-        """`function(share, data)` for each share. The workers' warnings are given here."""
+        """`function(task, data)` for each task. The workers' warnings are given here."""
         run = functools.partial(_in_worker, function, torch.get_default_dtype())
         if self._cluster is None:
-            # joblib maps large arrays read-only, but partial_fit writes to a member's own.
-            pool = Parallel(min(self.count, len(shares)), mmap_mode="c")
-            results = pool(delayed(run)(share, data) for share in shares)
+            # joblib would map large arrays read-only, which torch can't share.
+            pool = Parallel(min(self.count, len(tasks)), mmap_mode="c")
+            results = pool(delayed(run)(task, data) for task in tasks)
         else:
-            results = self._cluster.map(run, shares, data)
+            results = self._cluster.map(run, tasks, data)
         for category, message in dict.fromkeys(each for _, seen in results for each in seen):
             warn(message, category)
         return [result for result, _ in results]
 
 
 def _in_worker(
-    function: Callable[[Any, Any], Any], dtype: torch.dtype, share: Any, data: Any
+    function: Callable[[Any, Any], Any], dtype: torch.dtype, task: Any, data: Any
 ) -> tuple[Any, list[tuple[type[Warning], str]]]:
     # Workers of a member's own would oversubscribe the cores, and might wait for our turn to end.
     with (
@@ -81,7 +81,7 @@ def _in_worker(
         before = torch.get_default_dtype()
         torch.set_default_dtype(dtype)  # modules are made here, and must be as the caller's would
         try:
-            result = function(share, data)
+            result = function(task, data)
         finally:
             torch.set_default_dtype(before)
     return result, [(warning.category, str(warning.message)) for warning in seen]

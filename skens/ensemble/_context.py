@@ -146,7 +146,6 @@ class FitContext:
             check_foreign(name, estimator, self.data)
         (seed,) = draw_seeds(self._random_state(index, fold), 1)
         job = Job(name, estimator, seed, plan, self.rows.get(fold), index=index, fold=fold)
-        job.kind = id(template.estimator)
         job.partial, job.precision = self.partial, self._precision
         separate = plan.hold_out == "other" and not plan.together
         job.hold_out = Fold(self._seed, index if separate else 0)

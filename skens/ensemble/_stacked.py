@@ -1,52 +1,45 @@
-"""Predict with like members in one stacked pass, wherever that gives each member's own result."""
+"""Predict with members of one structure as a `Stack`, wherever that gives each one's own result."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator
 from skorch import NeuralNet
-from torch import nn
 
 from skens._data._inputs import Inputs
 from skens._stack._cache import Snapshot, cached
-from skens._stack._chain import ChainStack, find_evaluation_chain
-from skens._stack._sizes import branches_on_rows
-from skens._stack._stack import FoldedStack, MappedStack, Stack, named_tensors
-from skens._stack._steady import is_steady
-from skens._stack._verify import MODULE_STATE
+from skens._stack._program import NotStackableError
+from skens._stack._recorder import Recorder
+from skens._stack._stack import Stack, find_obstacle
+from skens._stack._state import has_global_hooks, has_hooks
 from skens._training._batches import loader_options, needs_loader
-from skens._training._head import Head, primary
+from skens._training._head import Head
 from skens._training._skorch import overridden
-from skens._utils._tensors import Cast, call, float_type, map_tensors
-from skens.nets._predict import (
-    is_light,
-    predict_scores,
-    prediction_copy,
-    prediction_device,
-    target_units,
-)
+from skens._utils._tensors import Cast, float_type, map_tensors
+from skens._utils._typing import Device
+from skens.nets._predict import is_light, prediction_copy, prediction_device, target_units
 
 _OWN_METHODS = ("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step")
-_TRIAL_ROWS = 3
-_MOST_MEMBERS = 16  # in a stack; with more, each would get too few rows for a fast product
+_MAX_MEMBERS = 16  # in a stack; with more, each would get too few rows for a fast product
 _CPU_VALUES = 2**18  # in a layer's output for one chunk, which then stays in the cache
 _DEVICE_VALUES = 2**24
-_LEAST_CHUNK = 256  # rows; a loop over the members is faster than many smaller chunks
+_MIN_CHUNK_ROWS = 256  # a loop over the members is faster than many smaller chunks
+
+Devices = Device | Sequence[Device] | None
 
 
 def stacked_outputs(
-    owner: Any,
-    members: Sequence[Any],
+    owner: object,
+    members: Sequence[BaseEstimator],
     inputs: Inputs,
-    rows: Any,
-    device: Any,
+    rows: np.ndarray | None,
+    device: Devices,
     *,
     scores: bool = False,
     moments: bool = False,
@@ -57,29 +50,33 @@ def stacked_outputs(
     `owner` until a member changes.
     """
     outputs: list[Any] = [None] * len(members)
-    if inputs.is_dataset:
+    if inputs.is_dataset or has_global_hooks():
         return outputs
     rows = np.arange(len(inputs)) if rows is None else rows
     key = (str(device), *members)
-    for places, stack in cached(owner, key, lambda: _stacks(members, inputs, rows, device)):
+    for places, stack in cached(owner, key, lambda: _stacks(members, inputs, device)):
         encoded = inputs.for_net(members[places.start])
+        row_size = encoded.row_size  # which checks X
         size = 1 if len(rows) == 1 else stack.chunk_size(encoded)
-        if size >= min(len(rows), _LEAST_CHUNK):
-            # If X does not suit the module, each member's own error says it best.
-            with contextlib.suppress(RuntimeError, IndexError):
+        if size >= min(len(rows), _MIN_CHUNK_ROWS) and row_size not in stack.failed:
+            try:
                 outputs[places] = stack.outputs(encoded, rows, size, scores, moments)
+            except Exception:  # if X is at fault, each member's own error says it best
+                stack.failed.add(row_size)
     return outputs
 
 
 class _StackedNets:
-    """Like nets as one function. Threads take turns with it, a chunk at a time."""
+    """Fitted nets as one function. Threads take turns with it, a chunk at a time."""
 
-    def __init__(self, nets: Sequence[NeuralNet], stack: Stack, cast: Cast) -> None:
-        lead = nets[0]
-        self._stack, self._cast, self._lock = stack, cast, threading.Lock()
-        self._count, self._head = len(nets), Head(**lead.head_)
-        self._width = max(max(w.shape, default=1) for w in lead.module_.parameters())
-        self._most_rows = lead.get_params_for("iterator_valid").get("batch_size", -1)
+    def __init__(self, nets: Sequence[NeuralNet], recorders: Sequence[Recorder]) -> None:
+        lead, module = nets[0], recorders[0].module
+        self._stack, self._lock = Stack(recorders), threading.Lock()
+        self._device, self._head = self._stack.tensors[0].device, Head(**lead.head_)
+        self.failed: set[int] = set()  # the sizes of rows on which the stack has failed
+        self._cast = Cast(lead.input_kinds_, float_type(module), self._device)
+        self._width = max(max(w.shape, default=1) for w in module.parameters())
+        self._max_rows = lead.get_params_for("iterator_valid").get("batch_size", -1)
         self._units = {  # each of shape (2, members, 1, outputs)
             moments: np.stack([target_units(net, moments=moments) for net in nets], 1)[:, :, None]
             for moments in (False, True)
@@ -90,15 +87,18 @@ class _StackedNets:
         self, inputs: Inputs, rows: np.ndarray, size: int, scores: bool, moments: bool
     ) -> np.ndarray:
         """An array of shape (members, rows, outputs), from `size` rows at a time."""
-        pieces = []
+        pieces, count = [], len(self._stack)
+        read = self._head.moments if moments else self._head.scores
         for start in range(0, len(rows), size):
             chunk = rows[start : start + size]
-            X = inputs.take(chunk, self._cast, keep=False)
-            with self._lock, torch.inference_mode():
-                output = _through(self._stack, X, self._count).double()
-                shape = (self._count, len(chunk)) + (-1,) * (not self._head.flat)
-                read = self._head.moments if moments else self._head.scores
-                values = read(output.reshape(shape))
+            with self._lock, torch.inference_mode(False), torch.no_grad():
+                X = inputs.take(chunk, self._cast, keep=False)
+                X = map_tensors(lambda x: x.expand(count, *x.shape), X)
+                kernel = self._stack.record(X, training=False)
+                if kernel.written:
+                    raise NotStackableError("the module changes its buffers when it predicts")
+                shape = (count, len(chunk)) + (-1,) * (not self._head.flat)
+                values = read(kernel(X).double().reshape(shape))
                 pieces.append((values if scores else self._head.prediction(values)).cpu().numpy())
         joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
         units = self._units.get(moments)
@@ -110,124 +110,53 @@ class _StackedNets:
             row_values = max(self._width, inputs.row_size)
         else:  # a layer may be applied at each position of a sequence, or to each index
             row_values = self._width * inputs.row_size
-        budget = _CPU_VALUES if self._cast.device.type == "cpu" else _DEVICE_VALUES
-        rows = budget // row_values
-        return (rows if self._most_rows == -1 else min(rows, self._most_rows)) // self._count
-
-
-def _through(stack: Stack, X: Any, count: int) -> torch.Tensor:
-    # Each member gets a copy, since a module may change its input in place.
-    return primary(stack(map_tensors(lambda x: x.expand(count, *x.shape).contiguous(), X)))
+        rows = (_CPU_VALUES if self._device.type == "cpu" else _DEVICE_VALUES) // row_values
+        return (rows if self._max_rows == -1 else min(rows, self._max_rows)) // len(self._stack)
 
 
 def _stacks(
-    members: Sequence[Any], inputs: Inputs, rows: np.ndarray, device: Any
+    members: Sequence[BaseEstimator], inputs: Inputs, device: Devices
 ) -> tuple[list[tuple[slice, _StackedNets]], list[Snapshot]]:
     """The stacks that the members make, with their places, and all that these were made from."""
     stacks, snapshots = [], []
-    for places in _like_members(members, lambda member: _design(member, inputs, device)):
+    for places in _runs([_net_signature(member, inputs, device) for member in members]):
         nets = members[places]
         parts = ("module_", "head_", "target_mean_", "target_scale_")
-        classes = {cls for layer in nets[0].module_.modules() for cls in type(layer).__mro__}
-        outsides = [
-            *nets,
-            *(c for c in classes - {object} if not c.__module__.startswith("torch.")),
-        ]
-        snapshot = Snapshot([getattr(net, part, None) for net in nets for part in parts], outsides)
-        if not snapshot.complete:
+        snapshot = Snapshot(*(getattr(net, p, None) for net in nets for p in parts), shallow=nets)
+        if not snapshot.is_complete:
             continue
         snapshots.append(snapshot)
-        trial_rows = np.resize(rows[:_TRIAL_ROWS], _TRIAL_ROWS)
-        if stack := _stack(nets, inputs.for_net(nets[0]), trial_rows, device):
-            stacks.append((places, stack))
+        with torch.inference_mode(False):
+            where = prediction_device(nets[0], device)
+            recorders = [Recorder(prediction_copy(net.module_, where)) for net in nets]
+            for part in _runs([recorder.state.signature for recorder in recorders]):
+                if not any(map(find_obstacle, recorders[part])):
+                    place = slice(places.start + part.start, places.start + part.stop)
+                    stacks.append((place, _StackedNets(nets[part], recorders[part])))
     return stacks, snapshots
 
 
-def _like_members(members: Sequence[Any], design: Callable[[Any], Any]) -> Iterator[slice]:
-    """The runs of two or more members of one design, cut to at most `_MOST_MEMBERS`."""
+def _runs(signatures: list[Hashable]) -> Iterator[slice]:
+    """The runs of two or more equal signatures that aren't None, cut to `_MAX_MEMBERS`."""
     start = 0
-    for kind, run in itertools.groupby(members, design):
+    for signature, run in itertools.groupby(signatures):
         count = len(list(run))
-        if kind is not None and count > 1:
-            ends = np.linspace(start, start + count, -(-count // _MOST_MEMBERS) + 1).astype(int)
+        if signature is not None and count > 1:
+            ends = np.linspace(start, start + count, -(-count // _MAX_MEMBERS) + 1).astype(int)
             yield from itertools.starmap(slice, itertools.pairwise(ends.tolist()))
         start += count
 
 
-def _design(net: Any, inputs: Inputs, device: Any) -> Any:
-    """All that nets must share to be stacked, or None for a member that can't be."""
+def _net_signature(net: BaseEstimator, inputs: Inputs, device: Devices) -> Any:
+    """What nets must share besides their modules to be stacked, or None for one that can't be."""
     if (
         not (isinstance(net, NeuralNet) and hasattr(net, "head_") and is_light(net))
         or overridden(net, _OWN_METHODS)
         or callable(net.predict_nonlinearity)
         or needs_loader(net, inputs, training=False)
+        or any(map(has_hooks, net.module_.modules()))
     ):
         return None
-    layers = []
-    for name, layer in net.module_.named_modules(remove_duplicate=False):
-        state = vars(layer)
-        if any(state[key] for key in state if key.startswith("_forward") and "hooks" in key):
-            return None
-        settings = {key: _comparable(state[key]) for key in state.keys() - MODULE_STATE}
-        layers.append((name, type(layer), settings))
-    shapes = [(name, t.shape, t.dtype) for name, t in named_tensors(net.module_).items()]
     encoding = net.encoder_._digest if hasattr(net, "encoder_") else None
     reading = encoding, net.input_kinds_, loader_options(net, training=False)
-    scaled = hasattr(net, "target_scale_")
-    return layers, shapes, reading, net.head_, scaled, prediction_device(net, device)
-
-
-def _comparable(value: Any) -> Any:
-    """`value` in a form whose `==` gives one answer."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return value.dtype, value.tolist()
-    if isinstance(value, dict):
-        return {key: _comparable(item) for key, item in value.items()}
-    return [_comparable(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _stack(
-    nets: Sequence[NeuralNet], inputs: Inputs, rows: np.ndarray, device: Any
-) -> _StackedNets | None:
-    """The nets in the fastest stack that gives their own outputs on `rows`, if any does."""
-    where = prediction_device(nets[0], device)
-    try:
-        modules = [prediction_copy(net.module_, where) for net in nets]
-        cast = Cast(nets[0].input_kinds_, float_type(modules[0]), where)
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*performance drop")  # vmap would loop
-            stack = _tried(modules, inputs.take(rows, cast, keep=False))
-    except Exception:  # whatever a module does in a stack, it can still be run alone
-        predict_scores(nets[0], inputs, rows, device)  # raises if X is at fault, not the module
-        return None
-    return None if stack is None else _StackedNets(nets, stack, cast)
-
-
-def _tried(modules: Sequence[nn.Module], X: Any) -> Stack | None:
-    untouched = Snapshot(modules[:1])
-    expected = torch.stack([primary(call(m, map_tensors(torch.clone, X))) for m in modules])
-    if not untouched.holds():  # its forward keeps state, which each member needs its own of
-        return None
-    # The stack is shown one row less, so that a result that depends on the batch differs.
-    X, expected = map_tensors(lambda x: x[:-1], X), expected[:, :-1]
-    tolerance = 1e3 * torch.finfo(expected.dtype).eps * float(expected.abs().max())
-
-    def verified(stack: Stack) -> Stack | None:
-        stack.train(False)
-        found = _through(stack, X, len(modules))
-        same = found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance)
-        return stack if same else None
-
-    # vmap goes first, since it refuses a forward that branches on values. No trial could show that.
-    mapped = verified(MappedStack(modules))
-    if mapped is None or branches_on_rows(modules[0], X, (1, _CPU_VALUES)):
-        return mapped
-    chain = is_steady(modules[0], X, lasting=True) and find_evaluation_chain(modules[0], X)
-    if chain and (chained := verified(ChainStack(modules, chain))):
-        return chained
-    if not FoldedStack.can_hold(modules):
-        return mapped
-    try:
-        return verified(FoldedStack(modules)) or mapped
-    except (RuntimeError, AttributeError, ValueError, IndexError, TypeError, AssertionError):
-        return mapped  # forward reads a layer's weights, or counts on the number of rows
+    return reading, net.head_, hasattr(net, "target_scale_"), prediction_device(net, device)

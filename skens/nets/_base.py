@@ -12,20 +12,22 @@ import torch
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
-from skorch.callbacks import EarlyStopping, ProgressBar
+from skorch.callbacks import EarlyStopping, LRScheduler, ProgressBar
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from skens._data._data import Data, read_data
 from skens._data._hold_out import Fold
 from skens._data._inputs import Inputs
+from skens._training._adapter import NetAdapter
 from skens._training._batches import Batches, changes_rows, picks_rows
 from skens._training._divergence import undone_on_error
 from skens._training._head import Head
+from skens._training._jobs import Job
+from skens._training._loop import train_group
 from skens._training._plan import cosine
 from skens._training._probe import usual_criterion
-from skens._training._run import Run, has_scheduler
-from skens._training._skorch import deep_copy, has_callback
+from skens._training._skorch import deep_copy, has_callback, temporarily
 from skens._utils._checks import check_option, check_positive, fresh_fit, suggestion
 from skens._utils._docs import Class
 from skens._utils._interrupt import PartlyFitted, interruptible
@@ -51,16 +53,17 @@ def _hidden(name: str) -> property:
     return property(get, lambda net, value: vars(net).update({name: value}))
 
 
-def _train(run: Run) -> None:
+def _train(job: Job, data: Data) -> None:
+    adapter = NetAdapter(job, data)
     try:
-        run.train()
+        train_group([adapter])
     except KeyboardInterrupt as interrupt:
-        if not run.step:
+        if not adapter.step:
             raise
-        run.abandon()
+        adapter.end_interrupted()
         raise PartlyFitted(
-            f"The training was interrupted after {run.step} of {run.n_steps} steps. The net can "
-            "predict, but is only partly trained."
+            f"The training was interrupted after {adapter.step} of {adapter.n_steps} steps. The "
+            "net can predict, but is only partly trained."
         ) from interrupt
 
 
@@ -79,7 +82,7 @@ def with_skorchs_parameters(cls: Class) -> Class:
 
 
 class BaseNet(NeuralNet):
-    """The part that both nets share. `Run` calls the private methods while it sets a net up."""
+    """The base of both nets. `NetAdapter` calls its private methods while it sets a net up."""
 
     encode: Any = "auto"
     _input_scaling: Any = None
@@ -277,14 +280,17 @@ class BaseNet(NeuralNet):
             criterion = usual_criterion(head)(**self.get_params_for("criterion"))
             self.criterion_ = criterion.to(self.device)
 
+    def _has_scheduler(self) -> bool:
+        return any(isinstance(callback, LRScheduler) for _, callback in self.callbacks_)
+
     def _anneals(self) -> bool:
         """Whether the learning rate falls along a cosine over this training."""
-        if self.lr_schedule == "cosine" and has_scheduler(self):
+        if self.lr_schedule == "cosine" and self._has_scheduler():
             raise ValueError(
                 "lr_schedule='cosine' and the LRScheduler callback both set the learning rate. "
                 "Drop the callback, or set lr_schedule='auto'."
             )
-        automatic = self.lr_schedule == "auto" and not has_scheduler(self) and not self._partial
+        automatic = self.lr_schedule == "auto" and not self._has_scheduler() and not self._partial
         return automatic or self.lr_schedule == "cosine"
 
     def _annealing(self, n_steps: int) -> np.ndarray:
@@ -333,7 +339,7 @@ class BaseNet(NeuralNet):
             if mode["resume"]:
                 fold = Fold(*getattr(self, "_fold", [seed]))  # the rows that it held out before
                 with undone_on_error([self]):
-                    _train(Run(self, data, seed=seed, fold=fold, **mode))
+                    _train(Job("The net", self, seed, hold_out=fold, **mode), data)
             else:
                 self._train_anew(data, seed, mode["partial"])
         return self
@@ -341,7 +347,7 @@ class BaseNet(NeuralNet):
     @fresh_fit
     def _train_anew(self, data: Data, seed: int, partial: bool) -> None:
         self.history_, self.initialized_ = None, False
-        _train(Run(self, data, seed=seed, partial=partial))
+        _train(Job("The net", self, seed, partial=partial), data)
 
     def _inputs(self, X: Any) -> Inputs:
         if not hasattr(self, "_scoring"):
@@ -383,15 +389,8 @@ class BaseNet(NeuralNet):
             else:
                 getattr(callback, method_name)(self, **details)
                 continue
-            state = self.__dict__
-            before = {name: state[name] for name in shown.keys() & state.keys()}
-            state.update(shown)
-            try:
+            with temporarily(self, **shown):
                 getattr(callback, method_name)(self, **given)
-            finally:
-                for name in shown.keys() - before.keys():
-                    del state[name]
-                state.update(before)
 
     def get_metadata_routing(self) -> Any:
         """The metadata that the net asks for. It passes `groups` to its split itself."""

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 
-from skens.nets._penalty import WithPenalty
+from skens._stack._links import FIRST_LAYERS, LINKS, Backward
+from skens._stack._rules import rule
+from skens.nets._penalty import with_penalty
 
 _BIN_FEATURES, _LEVEL_FEATURES = 2, 4
 _CLIP = 3.0  # the size that a scaled number approaches
@@ -53,6 +55,7 @@ class TableEmbedding(nn.Module):
     """
 
     gain: Tensor
+    _static_forward = True
 
     def __init__(self, layout: Mapping[str, Any], penalty: float = 0.0, gain: float = 1.0) -> None:
         super().__init__()
@@ -100,11 +103,26 @@ def count_features(layout: Mapping[str, Any]) -> int:
 
 
 def embed_table(x: Tensor, penalty: float, **tensors: Tensor) -> Tensor:
-    """The layer as a function, which a trace of a module sees as one operation."""
+    """The layer as a function, which a stack records as one operation."""
     if has_torch_function((x,)) and not torch.compiler.is_compiling():
         return handle_torch_function(embed_table, (x,), x, penalty, **tensors)
     stacked = {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
     return embed_stacked(x.t().unsqueeze(0), penalty, stacked)[0].t()
+
+
+@rule(embed_table)
+def _stacked_rule(x: Tensor, penalty: float, **tensors: Tensor) -> Tensor:
+    return embed_stacked(x.mT, penalty, tensors).mT
+
+
+def _chain_link(x: Tensor, penalty: float, **tensors: Tensor) -> tuple[Tensor, Backward]:
+    with torch.enable_grad():
+        y = embed_stacked(x, penalty, tensors)
+    return y.detach(), lambda gradient, _: y.backward(gradient)
+
+
+LINKS[embed_table] = _chain_link
+FIRST_LAYERS.add(_chain_link)
 
 
 def embed_stacked(x: Tensor, penalty: float, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -123,7 +141,7 @@ def embed_stacked(x: Tensor, penalty: float, tensors: Mapping[str, Tensor]) -> T
         parts += _levels(x, tensors)
     scale = tensors["scale"] * tensors["gain"]
     if penalty and torch.is_grad_enabled():
-        scale = WithPenalty.apply(scale, penalty * scale.abs().sum())
+        scale = with_penalty(scale, penalty * scale.abs().sum())
     return torch.cat(parts, 1) * scale.unsqueeze(2)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from skens._stack._state import has_hooks
 from skens._utils._checks import check_positive, is_number
 
 
@@ -68,6 +70,8 @@ class MLP(TabularModule):
     torch.Size([5, 3])
     """
 
+    _static_forward = True
+
     def __init__(
         self,
         n_inputs: int,
@@ -98,3 +102,16 @@ class MLP(TabularModule):
     def forward(self, X: torch.Tensor | None = None, **parts: torch.Tensor) -> torch.Tensor:
         """The output for a batch, of shape (n_samples, n_outputs)."""
         return self.layers(self._features(X, parts))
+
+    def _for_stacking(self) -> MLP:
+        """The same module with dropout layers even if `dropout=0`, so that it matches others."""
+        if type(self.layers) is not nn.Sequential or has_hooks(self.layers):
+            return self
+        layers: list[nn.Module] = []
+        for layer in self.layers:
+            if layers and type(layer) is nn.Linear and type(layers[-1]) is not nn.Dropout:
+                layers.append(nn.Dropout(0.0))
+            layers.append(layer)
+        twin = copy.copy(self)
+        twin._modules = {**self._modules, "layers": nn.Sequential(*layers)}
+        return twin

@@ -5,16 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function
 
 
-class WithPenalty(torch.autograd.Function):
-    """Pass an output on, and give a penalty the gradient that it would get as part of the loss."""
+def with_penalty(output: torch.Tensor, penalty: torch.Tensor) -> torch.Tensor:
+    """Return `output`, and give `penalty` the gradient that it would get as a term of the loss."""
+    if has_torch_function((output,)) and not torch.compiler.is_compiling():
+        return handle_torch_function(with_penalty, (output,), output, penalty)
+    return _WithPenalty.apply(output, penalty)
 
+
+class _WithPenalty(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
     def forward(output: torch.Tensor, penalty: torch.Tensor) -> torch.Tensor:
-        """The output as it is."""
         return output.clone()
 
     @staticmethod
@@ -23,5 +28,4 @@ class WithPenalty(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The output's gradient, and one for the penalty."""
         return gradient, gradient.new_ones(())

@@ -145,7 +145,7 @@ def _widened(net: NeuralNet, *, keep: bool) -> Iterator[nn.Module]:
     module, cpu = net.module_, torch.device("cpu")
 
     def make() -> tuple[Any, list[Snapshot]]:
-        snapshot = Snapshot([module])
+        snapshot = Snapshot(module)
         return (prediction_copy(module, cpu), threading.Lock()), [snapshot]
 
     if keep:

@@ -9,7 +9,7 @@ from torch import nn
 
 from skens._utils._checks import check_positive
 from skens.nets._mlp import TabularModule
-from skens.nets._penalty import WithPenalty
+from skens.nets._penalty import with_penalty
 
 
 class SoftTree(TabularModule):
@@ -42,6 +42,8 @@ class SoftTree(TabularModule):
     1.0
     """
 
+    _static_forward = True
+
     def __init__(
         self, n_inputs: int, n_outputs: int, depth: int = 5, penalty: float = 1e-3
     ) -> None:
@@ -65,7 +67,7 @@ class SoftTree(TabularModule):
         levels = self._reach(self._features(X, parts))
         output = levels[-1] @ self.leaves
         if self.training and self.penalty and torch.is_grad_enabled():
-            return WithPenalty.apply(output, self._imbalance(levels))
+            return with_penalty(output, self._imbalance(levels))
         return output
 
     def balance_penalty(self, X: torch.Tensor) -> torch.Tensor:

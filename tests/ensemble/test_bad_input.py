@@ -19,7 +19,7 @@ from skorch.dataset import ValidSplit
 
 import skens
 from skens import NetClassifier, NetRegressor, VotingClassifier
-from skens._training._run import Run
+from skens._training._adapter import NetAdapter
 from tests.helpers import ENSEMBLES, Net, classifier, regressor
 
 BAD = {
@@ -79,7 +79,9 @@ BAD = {
 @pytest.fixture
 def untrained(monkeypatch):
     """Call this, and any training from then on fails the test."""
-    return lambda: monkeypatch.setattr(Run, "begin_epoch", lambda run: pytest.fail("it trained"))
+    return lambda: monkeypatch.setattr(
+        NetAdapter, "begin_epoch", lambda run: pytest.fail("it trained")
+    )
 
 
 def small(cls):
@@ -309,7 +311,7 @@ def test_no_call_changes_its_arguments(cls, blobs):
 CAPPED = """
 import resource, numpy as np, skens
 from skens import FusionClassifier, NetClassifier, SnapshotEnsembleClassifier, VotingClassifier
-from skens._training._run import Run
+from skens._training._adapter import NetAdapter
 
 X, y = np.random.default_rng(0).normal(size=(4000, 8)), np.arange(4000) % 2
 def net(*sizes, **options):
@@ -319,7 +321,7 @@ VotingClassifier(net(8), 2).fit(X, y)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, resource.RLIM_INFINITY))
 VotingClassifier(net(64, 64), 20).fit(X, y)
-Run.begin_epoch = None
+NetAdapter.begin_epoch = None
 for ensemble in [
     VotingClassifier(net(8), 10**9),
     VotingClassifier(net(50_000, 50_000)),

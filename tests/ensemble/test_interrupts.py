@@ -112,7 +112,7 @@ def test_the_warning_says_what_became_of_the_combiner(blobs, ctrl_c, options, no
 def test_listed_members_keep_their_names(blobs, ctrl_c):
     frozen = FrozenEstimator(LogisticRegression().fit(*blobs))
     members = [("a", classifier()), ("b", classifier()), ("c", frozen)]
-    ensemble = VotingClassifier(members)
+    ensemble = VotingClassifier(members, vectorize=False)
     ctrl_c(24 + 3)
     interrupted(ensemble.fit, *blobs)
     assert list(ensemble.named_estimators_) == ["a", "c"]

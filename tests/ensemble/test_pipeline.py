@@ -27,7 +27,7 @@ from skens import (
     VotingClassifier,
     WassersteinCombiner,
 )
-from skens._training._run import Run
+from skens._training._adapter import NetAdapter
 from tests.helpers import Net, classifier, needs_gpu
 from tests.training.test_fallback import Recurrent
 
@@ -43,8 +43,8 @@ from tests.training.test_fallback import Recurrent
 )
 def test_a_search_over_combiners_trains_each_fold_once(blobs, tmp_path, monkeypatch, estimator):
     trained = []
-    end = Run.end
-    monkeypatch.setattr(Run, "end", lambda run: trained.append(run.name) or end(run))
+    end = NetAdapter.end
+    monkeypatch.setattr(NetAdapter, "end", lambda run: trained.append(run.name) or end(run))
     ensemble = VotingClassifier(estimator, n_estimators=2, reinitialize=True, random_state=0)
     pipe = make_pipeline(StandardScaler(), ensemble, WassersteinCombiner(), memory=str(tmp_path))
     grid = [

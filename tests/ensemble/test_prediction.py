@@ -73,7 +73,7 @@ def test_every_strategy_predicts_in_one_pass_and_in_chunks(cls, blobs, monkeypat
     monkeypatch.setattr(_base, "_CHUNK_VALUES", 0)
     monkeypatch.setattr(_base, "_MIN_CHUNK_ROWS", 50)
     assert_allclose(ensemble.predict(X), labels, rtol=1e-12)
-    assert CALLS[-3:] == [150, 150, 60]
+    assert CALLS[-3:] == [50, 50, 20]
     for method in methods:
         assert_allclose(getattr(ensemble, method)(X), expected[method], rtol=1e-11, atol=1e-12)
 
@@ -276,7 +276,7 @@ def test_like_members_of_a_list_are_stacked_beside_the_others(blobs):
 def test_a_stack_takes_bounded_chunks_and_leaves_small_ones_to_the_loop(blobs):
     X, y = blobs
     many = np.tile(X, (5, 1))
-    for limit, sizes in ((900, [900, 900]), (200, [200] * 9)):
+    for limit, sizes in ((900, [300, 300]), (200, [200] * 9)):
         ensemble = untrained(Counted, X, y, iterator_valid__batch_size=limit)
         ensemble.predict(X[:1])
         CALLS.clear()

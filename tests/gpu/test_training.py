@@ -14,8 +14,7 @@ from torch import nn, optim
 
 import skens
 from skens._data import _inputs
-from skens._stack._stack import MappedStack
-from skens._training import _groups, _lockstep
+from skens._training import _lockstep, _memory
 from skens._training._optimizer import ELEMENTWISE
 from tests.helpers import Net, Net64, batch_norm, classifier, needs_gpu, regressor, weights_of
 from tests.training.test_chain import CHAINS
@@ -29,7 +28,7 @@ from tests.training.test_equivalence import (
     Tied,
     Tokens,
     both_paths,
-    verdict_on_pictures,
+    kernel_for_pictures,
 )
 
 pytestmark = needs_gpu
@@ -52,14 +51,14 @@ def no_waiting(monkeypatch):
             warnings.simplefilter("ignore")  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode(mode)
 
-    def watched(self):
-        for batch in batches(self):
+    def watched(self, training):
+        for batch in batches(self, training):
             set_mode("error")
             yield batch
         set_mode("default")
 
-    batches = _lockstep._Pass._batches
-    monkeypatch.setattr(_lockstep._Pass, "_batches", watched)
+    batches = _lockstep.LockstepEngine._batches
+    monkeypatch.setattr(_lockstep.LockstepEngine, "_batches", watched)
     yield
     set_mode("default")
 
@@ -175,14 +174,14 @@ class DrawingOnTheHost(Net64):
         return super().forward(x + 0 * torch.rand(()))
 
 
-@pytest.mark.parametrize("module", [Rescaling, DrawingInPython])
-def test_a_forward_that_needs_the_host_is_not_replayed(blobs, replays, module):
-    both_paths(classifier(module), *blobs, device="cuda")
+def test_a_forward_that_needs_the_host_is_not_replayed(blobs, replays):
+    both_paths(classifier(Rescaling), *blobs, device="cuda")
     assert not replays
 
 
-def test_a_forward_that_draws_on_the_host_trains_one_by_one(blobs, replays):
-    ensemble = skens.VotingClassifier(classifier(DrawingOnTheHost), 2, device="cuda").fit(*blobs)
+@pytest.mark.parametrize("module", [DrawingOnTheHost, DrawingInPython])
+def test_a_forward_that_draws_on_the_host_trains_one_by_one(blobs, replays, module):
+    ensemble = skens.VotingClassifier(classifier(module), 2, device="cuda").fit(*blobs)
     assert not ensemble.vectorized_
     assert not replays
 
@@ -216,14 +215,17 @@ def test_mixed_precision_stays_near_float32(blobs, replays, module, vectorize):
     assert bool(replays) == vectorize
 
 
-def test_convolutions_in_float32_are_grouped():
-    assert verdict_on_pictures(0, "cuda").kind is MappedStack
+def test_convolutions_are_grouped_by_vmap(monkeypatch):
+    calls, vmap = [], torch.vmap
+    monkeypatch.setattr(torch, "vmap", lambda *a, **k: (calls.append(1), vmap(*a, **k))[1])
+    kernel_for_pictures("cuda")(torch.randn(2, 7, 3, 16, 16, device="cuda"))
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("free", [None, 200_000])
 def test_stacks_fit_the_free_memory(blobs, monkeypatch, stack_sizes, free):
     if free:
-        monkeypatch.setattr(_groups, "free_bytes", lambda device: free)
+        monkeypatch.setattr(_memory, "free_bytes", lambda device: free)
     skens.VotingClassifier(classifier(Net64), 12, device="cuda").fit(*blobs)
     count = len(stack_sizes)
     assert count == 1 if free is None else 1 < count < 12

@@ -176,7 +176,7 @@ def test_nothing_is_imported_because_a_file_names_it(saved, tmp_path, monkeypatc
         "skens.io.load",
         "sklearn.pipeline.deepcopy",
         "sklearn.datasets.fetch_openml",
-        "skens._training._run.Run",
+        "skens._training._adapter.NetAdapter",
     ],
 )
 def test_an_allowlisted_package_does_not_allow_all_of_its_names(name, saved):

@@ -1,4 +1,4 @@
-"""Chains of dense layers train without autograd, and all other modules keep their `forward`."""
+"""Chains of dense layers train without autograd, and a user's `forward` runs in every step."""
 
 import functools
 import random
@@ -12,10 +12,10 @@ from torch import nn, optim
 from torch.nn import functional as F
 
 import skens
-from skens._stack._chain import ChainStack, find_chain
-from skens._stack._steady import is_steady
+from skens._stack._chain import Chain
+from skens._stack._program import NotStackableError
 from skens.nets import MLP, SoftTree
-from tests.helpers import Net, Net64, classifier, flat, log_softmax, regressor, softmax
+from tests.helpers import Net64, classifier, flat, log_softmax, regressor, softmax, stack_of
 from tests.training.test_equivalence import Centered, Frozen, Gated, Tied, both_paths
 
 
@@ -25,6 +25,10 @@ def layers(*makers):
 
 def around(*middle):
     return layers(lambda: nn.Linear(6, 8), *middle, lambda: nn.Linear(8, 3))
+
+
+def with_forward(forward):
+    return type("Module", (Net64,), {"forward": forward})
 
 
 def scaled_mlp():
@@ -74,14 +78,15 @@ CHAINS = {
     "functional": Functional,
     "frozen layers": FrozenAfter,
     "a layer used twice": Recurring,
+    "the number of rows": with_forward(lambda self, x: self.out(self.hidden(x / len(x)))),
 }
 ROWS = torch.linspace(-2, 2, 42, dtype=torch.float64).view(7, 6)
 
 
 @pytest.fixture
 def chain_steps(monkeypatch):
-    calls, run = [], ChainStack.run
-    monkeypatch.setattr(ChainStack, "run", lambda self, X: (calls.append(1), run(self, X))[1])
+    calls, forward = [], Chain.forward
+    monkeypatch.setattr(Chain, "forward", lambda self, X: (calls.append(1), forward(self, X))[1])
     return calls
 
 
@@ -98,37 +103,32 @@ def test_a_chain_gives_skorchs_results(blobs, chain_steps, module, smoothing):
         callbacks=[GradientNormClipping(0.8)],
     )
     both_paths(net, *blobs, weights=np.linspace(0.5, 2, 120), n_estimators=2)
-    assert len(chain_steps) == 2 * 4
+    assert len(chain_steps) == 1 + 2 * 4  # with the trial before training
 
 
 def test_other_outputs(blobs, plane, chain_steps):
     both_paths(classifier(Net64, module__end=softmax, criterion=nn.NLLLoss, max_epochs=1), *blobs)
     both_paths(regressor(Net64, module__end=flat, max_epochs=1), *plane, skens.FusionRegressor)
-    assert len(chain_steps) == 2 * 4
+    assert len(chain_steps) == 2 * (1 + 4)
 
 
 def test_dropout_masks_the_gradient_as_it_masked_the_output():
     module = nn.Sequential(nn.Linear(6, 500), nn.Dropout(0.25)).double()
-    stack = ChainStack([module] * 2, find_chain(module, ROWS, 7))
-    output = stack(ROWS.expand(2, 7, 6))
+    stack, X = stack_of(module), ROWS.expand(2, 7, 6)
+    output = stack.record(X, training=True).chain(X)
     output.sum().backward()
     kept = (output != 0).double()
     assert float(kept.mean()) == pytest.approx(0.75, abs=0.02)
     assert not torch.equal(*kept)
     torch.testing.assert_close(output, module[0](ROWS) * kept / 0.75)
-    torch.testing.assert_close(stack.slots["0.bias"].tensor.grad, kept.sum(1) / 0.75)
-    stack.train(False)
-    torch.testing.assert_close(stack(ROWS.expand(2, 7, 6))[1], module[0](ROWS))
+    torch.testing.assert_close(stack.tensors[1].grad, kept.sum(1) / 0.75)
+    torch.testing.assert_close(stack.record(X, training=False).chain(X)[1], module[0](ROWS))
 
 
-def test_a_batch_norm_refuses_a_lone_row():
-    module = CHAINS["batch norm"]()
-    with pytest.raises(ValueError, match=r"one row.*drop_last=True"):
-        ChainStack([module] * 2, find_chain(module, ROWS, 7))(ROWS[:1].expand(2, 1, 6))
-
-
-def with_forward(forward):
-    return type("Module", (Net64,), {"forward": forward})
+def test_a_batch_norm_refuses_a_lone_row_as_it_does_in_skorch(blobs):
+    net = classifier(CHAINS["batch norm"], batch_size=1)
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        skens.VotingClassifier(net, 2, vectorize=True).fit(*blobs)
 
 
 def without_gradient(self, x):
@@ -154,13 +154,11 @@ NO_CHAINS = {
     "reads weights": Tied,
     "other weights": Gated,
     "no_grad": with_forward(without_gradient),
-    "a tensor's hook": with_forward(with_hook),
     "a dead end": with_forward(with_dead_end),
     "detach": with_forward(lambda self, x: self.out(self.hidden(x).detach())),
     "data": with_forward(lambda self, x: self.out(self.hidden(x).data)),
     "a skip": with_forward(lambda self, x: self.out((h := self.hidden(x)) - h.relu())),
     "softmax over rows": with_forward(lambda self, x: self.out(self.hidden(x).softmax(0))),
-    "the number of rows": with_forward(lambda self, x: self.out(self.hidden(x / len(x)))),
     "rounded division": with_forward(
         lambda self, x: self.out(self.hidden(x).div(2, rounding_mode="floor"))
     ),
@@ -172,8 +170,13 @@ NO_CHAINS = {
 
 @pytest.mark.parametrize("name", NO_CHAINS)
 def test_what_is_no_chain(name):
-    assert find_chain(NO_CHAINS[name](), ROWS, 32) is None
+    assert stack_of(NO_CHAINS[name]()).record(ROWS.expand(2, 7, 6), training=True).chain is None
     assert torch.is_grad_enabled()
+
+
+def test_a_hook_on_a_tensor_is_not_skipped():
+    with pytest.raises(NotStackableError, match=r"passes a .*function"):
+        stack_of(with_forward(with_hook)()).record(ROWS.expand(2, 7, 6), training=True)
 
 
 SIZES = []
@@ -210,25 +213,41 @@ class OwnGenerator(Net64):
         self.generator = random.Random(0)
 
 
-UNSTEADY = [
-    functools.partial(Net64, end=note),
-    functools.partial(Net64, end=lambda x: x if random.random() < 0.999 else -x),
-    functools.partial(Net64, end=lambda x: next(x / GENERATOR.random() for _ in range(1))),
-    functools.partial(Net64, end=lambda x: print(end="") or x),  # noqa: T201
-    NotingInItsClass,
-    CountingInItsClass,
-    OwnGenerator,
-]
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (functools.partial(Net64, end=lambda x: x if random.random() < 0.999 else -x), "draws"),
+        (functools.partial(Net64, end=lambda x: x / (1 + GENERATOR.random())), "from step to step"),
+        (OwnGenerator, "modules differ"),
+    ],
+)
+def test_random_numbers_from_outside_torch_are_not_shared(blobs, module, cause):
+    assert cause in skens.VotingClassifier(classifier(module), 2).fit(*blobs).fallback_reason_
 
 
-@pytest.mark.parametrize("module", UNSTEADY)
-def test_code_that_does_more_than_call_torch_is_not_steady(module):
-    assert not is_steady(module(), ROWS)
+@pytest.mark.parametrize(
+    ("module", "count"),
+    [
+        (NotingInItsClass, lambda: len(NotingInItsClass.sizes)),
+        (CountingInItsClass, lambda: CountingInItsClass.calls),
+        (functools.partial(Net64, end=note), lambda: len(SIZES)),
+    ],
+)
+def test_a_users_forward_runs_for_every_batch(module, count):
+    stack, before = stack_of(module()), count()
+    for _ in range(3):
+        assert stack.record(ROWS.expand(2, 7, 6), training=True).chain is not None
+    assert count() == before + 3
 
 
-def test_ordinary_code_is_steady():
-    for module in (Tied(), Gated(), Net(end=softmax), SoftTree(6, 3), nn.Conv2d(1, 2, 3)):
-        assert is_steady(module, ROWS)
+@pytest.mark.parametrize(
+    "module", [MLP(6, 3), SoftTree(6, 3), nn.Sequential(nn.Linear(6, 3), nn.Softmax(1))]
+)
+def test_the_forward_of_torchs_layers_and_ours_is_recorded_once(module, monkeypatch):
+    stack, X = stack_of(module), torch.ones(2, 7, 6)
+    kernel = stack.record(X, training=True)
+    monkeypatch.delattr(type(module), "forward")
+    assert stack.record(X, training=True) is kernel
 
 
 def test_a_forward_with_effects_runs_in_every_step(blobs):

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import skorch
 import torch
 from numpy.testing import assert_allclose
 from skorch import NeuralNetBinaryClassifier
@@ -13,13 +14,8 @@ from skorch.helper import predefined_split
 from torch import nn, optim
 
 import skens
-from skens._data._data import read_data
-from skens._stack._stack import FoldedStack
-from skens._training import _groups, _paths
-from skens._training._course import Overseer
+from skens._training import _grouping, _memory
 from skens._training._optimizer import ELEMENTWISE
-from skens._training._run import Run
-from skens._utils._seeds import seeded
 from tests.helpers import (
     ENSEMBLES,
     Net,
@@ -28,6 +24,7 @@ from tests.helpers import (
     classifier,
     regressor,
     softmax,
+    stack_of,
     weights_of,
 )
 
@@ -73,7 +70,7 @@ def test_float32_agrees_within_rounding(blobs, settings):
 
 
 @pytest.mark.parametrize("optimizer", ELEMENTWISE)
-def test_every_stacked_optimizer_with_rates_that_part_ways(blobs, optimizer):
+def test_every_stacked_optimizer_with_rates_that_diverge(blobs, optimizer):
     plateau = LRScheduler("ReduceLROnPlateau", patience=0, threshold=0.12, factor=0.7)
     lr = {optim.Adadelta: 1.0, optim.SGD: 0.1, optim.RAdam: 0.1}.get(optimizer, 0.01)
     net = classifier(Net64, optimizer=optimizer, lr=lr, optimizer__weight_decay=0.01, max_epochs=12)
@@ -192,7 +189,7 @@ class Pictures(nn.Module):
 
 
 class Centered(Net64):
-    """It mixes the rows of a batch, so they can't be folded into one."""
+    """It mixes the rows of a batch, which must be one member's."""
 
     def forward(self, x):
         return super().forward(x - x.mean(0))
@@ -218,16 +215,16 @@ def test_unmodified_modules(blobs, module):
     both_paths(classifier(module, optimizer=optim.SGD, optimizer__momentum=0.5), *blobs)
 
 
-def verdict_on_pictures(seed, device):
-    with seeded(seed, device):
-        first = nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU()
-        second = nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
-        module = nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(64 * 36, 3)).to(device)
-        return _paths.verify([module] * 2, torch.randn(7, 3, 16, 16, device=device))
+def kernel_for_pictures(device):
+    first = nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU()
+    second = nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
+    module = nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(64 * 36, 3)).to(device)
+    return stack_of(module).record(torch.randn(2, 7, 3, 16, 16, device=device), training=True)
 
 
-def test_rounding_does_not_pass_for_a_wrong_gradient():
-    assert verdict_on_pictures(2, "cpu").kind is FoldedStack  # in float32, a ReLU turns
+def test_a_convolutional_net_needs_no_vmap_on_a_cpu(monkeypatch):
+    monkeypatch.delattr(torch, "vmap")
+    assert kernel_for_pictures("cpu")(torch.randn(2, 7, 3, 16, 16)).shape == (2, 7, 3)
 
 
 class Tokens(nn.Module):
@@ -277,7 +274,7 @@ def test_our_net_and_further_training(plane, cls):
 
 
 def test_members_that_exceed_the_memory_go_in_several_stacks(blobs, monkeypatch, stack_sizes):
-    monkeypatch.setattr(_groups, "_MOST_STACK_BYTES", 40_000)
+    monkeypatch.setattr(_memory, "_MAX_STACK_BYTES", 40_000)
     both_paths(classifier(Net64), *blobs, n_estimators=5)
     assert sum(stack_sizes) == 5
     assert 1 < len(stack_sizes) < 5
@@ -298,9 +295,8 @@ def test_each_member_gets_its_own_dropout_mask(blobs, module):
 
 
 def test_stacked_dropout_keeps_the_rate_and_the_mean():
-    stack = _paths.verify([nn.Sequential(nn.Linear(1, 1), nn.Dropout(0.3))] * 2, torch.ones(7, 1))
-    layer = stack.kind([nn.Dropout(0.3)] * 2)
-    output = layer(torch.ones(2, 1000, 100))
+    X = torch.ones(2, 1000, 100)
+    output = stack_of(nn.Dropout(0.3)).record(X, training=True)(X).detach()
     assert float((output == 0).float().mean()) == pytest.approx(0.3, abs=0.01)
     assert float(output.mean()) == pytest.approx(1, abs=0.01)
 
@@ -309,17 +305,18 @@ def test_stacked_dropout_keeps_the_rate_and_the_mean():
     ("module", "epochs", "stacked"),
     [(Net64, 2, True), (Pictures, 2, True), (Net64, 1, False), (Gated, 2, False)],
 )
-def test_a_lone_net_is_stacked_where_that_is_faster(blobs, monkeypatch, module, epochs, stacked):
-    monkeypatch.setattr(_paths, "_LEAST_STEPS_ALONE", 8)
-    data, nets = read_data(*blobs, classify=True, whom="test"), []
-    for alone in (True, False):
-        nets.append(classifier(module, optimizer=optim.SGD, max_epochs=epochs, verbose=0))
-        run = Run(nets[-1], data, seed=0)
-        [(_, task)], reason = _paths.choose_path([run], "alone", insist=False, stack_alone=alone)
-        assert reason == "alone"
-        assert (task != run.train) == (alone and stacked)
-        task(Overseer())
-    assert_same_net(*nets, atol=1e-9)
+def test_a_lone_net_is_stacked_where_that_is_faster(
+    blobs, monkeypatch, stack_sizes, module, epochs, stacked
+):
+    monkeypatch.setattr(_grouping, "_MIN_STEPS_ALONE", 8)
+    net = classifier(module, optimizer=optim.SGD, max_epochs=epochs)
+    automatic, looped = (
+        skens.VotingClassifier(net, 1, vectorize=vectorize, random_state=0).fit(*blobs)
+        for vectorize in ("auto", False)
+    )
+    assert "only one network" in automatic.fallback_reason_
+    assert stack_sizes == [1] * stacked
+    assert_same_net(automatic.estimators_[0], looped.estimators_[0], atol=1e-9)
 
 
 def test_subnormal_momenta_become_zero(blobs):
@@ -341,8 +338,8 @@ def test_strategies_that_train_one_net_at_a_time(blobs, monkeypatch, name, modul
     net = classifier(module, optimizer=optim.SGD, max_epochs=2, train_split=held_out)
     cls = getattr(skens, f"{name}Classifier")
     looped = cls(net, 2, vectorize=False, random_state=0).fit(X, y)
-    monkeypatch.setattr(_paths, "_LEAST_STEPS_ALONE", 0)
-    monkeypatch.delattr(Run, "train")
+    monkeypatch.setattr(_grouping, "_MIN_STEPS_ALONE", 0)
+    monkeypatch.delattr(skorch.NeuralNet, "run_single_epoch")
     stacked = cls(net, 2, random_state=0).fit(X, y)
     for one, other in zip(stacked.estimators_, looped.estimators_, strict=True):
         assert_same_net(one, other, atol=1e-9)

@@ -13,11 +13,11 @@ from torch import nn, optim
 
 import skens
 from skens._data._data import read_data
-from skens._stack._verify import verify
-from skens._training import _groups
-from skens._training._lockstep import _Pass
-from skens._training._paths import _fastest_engine
-from skens._training._run import Run
+from skens._training import _memory
+from skens._training._adapter import NetAdapter
+from skens._training._batches import stacked_batches
+from skens._training._jobs import Job
+from skens._training._steps import StackedSteps
 from tests.helpers import Net64, batch_norm, classifier
 from tests.training.test_equivalence import Gated, Pictures
 
@@ -26,41 +26,38 @@ NETS = {
     "chain": lambda: classifier(
         module__middle=lambda: nn.Sequential(batch_norm(), nn.Dropout()), **CLIPPED
     ),
-    "folded": lambda: classifier(Pictures, optimizer=optim.RMSprop, **CLIPPED),
-    "mapped": lambda: classifier(Gated, criterion__label_smoothing=0.1, **CLIPPED),
+    "rules": lambda: classifier(Pictures, optimizer=optim.RMSprop, **CLIPPED),
+    "vmap": lambda: classifier(Gated, criterion__label_smoothing=0.1, **CLIPPED),
     "scaled targets": lambda: skens.NetRegressor(Net64, module__n_outputs=1, **CLIPPED),
 }
 
 
-def engine_on_meta(make_net, X, y):
+def steps_on_meta(make_net, X, y):
     """A net is probed on values, so it is set up on the CPU and then moved."""
     classify = not isinstance(make_net(), skens.NetRegressor)
     data = read_data(X, y, np.linspace(1, 2, len(y)), classify=classify, whom="test")
-    runs = [Run(make_net(), data, seed=seed) for seed in range(2)]
-    sample = runs[0].cast(runs[0].training.sample())
-    kind, _, size = verify([run.net.module_ for run in runs], sample)
-    make_engine = _fastest_engine(runs[0], kind, size, sample, branches=False)
-    for rate, run in zip((0.1, 0.01), runs, strict=True):
-        run.net.device, run.net.lr = "meta", rate
-        run.net.module_.to("meta")
-        run.net.initialize_optimizer()
-        run._start_batches(np.random.default_rng(0))
-    return make_engine(runs)
+    members = [NetAdapter(Job("net", make_net(), seed), data) for seed in range(2)]
+    for rate, member in zip((0.1, 0.01), members, strict=True):
+        member.net.device, member.net.lr = "meta", rate
+        member.net.module_.to("meta")
+        member.net.initialize_optimizer()
+        member._start_batches(np.random.default_rng(0))
+    return StackedSteps(members, replay=False)
 
 
 @pytest.mark.parametrize("name", NETS)
 def test_steps_run_without_values(blobs, name):
-    engine = engine_on_meta(NETS[name], *blobs)
+    steps = steps_on_meta(NETS[name], *blobs)
     for training in (True, False):
-        engine.set_mode(training)
+        steps.begin_pass(training)
         with torch.set_grad_enabled(training):
-            batches = list(_Pass(engine, training=training)._batches())
-            outcomes = [engine.step(batch) for batch in batches]
+            batches = list(stacked_batches([m.batches(training=training) for m in steps.members]))
+            outcomes = [steps.step(batch) for batch in batches]
         assert all(tensor.is_meta for batch in batches for tensor in batch[:3])
         assert all(losses.is_meta and losses.shape == (2,) for losses, _ in outcomes)
-    engine.store()
-    for net in engine.nets:
-        moments = [m for own in net.optimizer_.state.values() for m in own.values() if m.ndim]
+    steps.store()
+    for net in steps.nets:
+        moments = [m for state in net.optimizer_.state.values() for m in state.values() if m.ndim]
         assert moments
         assert all(moment.is_meta for moment in moments)
 
@@ -69,5 +66,5 @@ def test_steps_run_without_values(blobs, name):
 def test_a_gpus_stacks_change_only_when_its_memory_is_short(monkeypatch, free, room):
     properties = type("Properties", (), {"total_memory": 80 * 2**30})
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    monkeypatch.setattr(_groups, "free_bytes", lambda device: free * 2**30)
-    assert _groups._room(torch.device("cuda")) == room * 2**30
+    monkeypatch.setattr(_memory, "free_bytes", lambda device: free * 2**30)
+    assert _memory._stack_bytes(torch.device("cuda")) == room * 2**30

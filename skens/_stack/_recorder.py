@@ -1,0 +1,125 @@
+"""Record the operations of a module's `forward`, without computing them.
+
+The forward pass runs on placeholders with one member's shapes, so it takes the branches that the
+member would take alone. Whatever would need a tensor's values is refused.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+from torch import nn
+
+from skens._stack._program import NotStackableError, Program, make_placeholder
+from skens._stack._recording import Node, Recording, autocast_state
+from skens._stack._state import ModuleState
+from skens._utils._seeds import generator_states
+from skens._utils._tensors import call, tensors_in, with_tensors
+from skens._utils._typing import TensorTree
+
+_MAX_INPUT_FORMS = 256  # of which the recordings are kept
+
+
+class Recorder:
+    """Turns calls of one module into programs, and leaves the module as it is.
+
+    A module's class may define `_for_stacking`, which returns an equivalent module with the same
+    tensors, and `_static_forward`, which promises that `forward` does nothing but call torch.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        substitute = vars(type(module)).get("_for_stacking")
+        self.module: nn.Module = substitute(module) if substitute else module
+        self.state = ModuleState(self.module)
+        self._overrides_train = any(
+            getattr(layer.train, "__func__", None) is not nn.Module.train
+            for layer in self.state.layers
+        )
+        self._training: bool | None = None
+        self._roots: dict[Hashable, Node] = {}
+        self._static_programs: dict[Hashable, Program] = {}
+
+    def record(self, X: TensorTree, training: bool) -> Program:
+        """The program for one member's part of `X`, whose tensors have a member axis.
+
+        The user's code runs again for every batch, since it may take another branch each time.
+        """
+        tensors = tensors_in(X)
+        form = (
+            *(training, torch.is_grad_enabled(), autocast_state()),
+            *(X if isinstance(X, dict) else ()),
+            *[(x.shape[1:], x.dtype, x.requires_grad) for x in tensors],
+        )
+        if form in self._static_programs:
+            return self._static_programs[form]
+        if form in self._roots:
+            return self._record(self._roots[form], X, training)
+        if len(self._roots) >= _MAX_INPUT_FORMS:
+            self._roots.clear()
+            self._static_programs.clear()
+        root, before = Node([make_placeholder(x[0]) for x in tensors]), generator_states("cpu")
+        program = self._record(root, X, training)
+        after = generator_states("cpu")
+        if not self.state.has_user_code:
+            self._static_programs[form] = program
+        elif before[0] != after[0] or not all(map(np.array_equal, before[1], after[1])):
+            raise NotStackableError(
+                "the module draws from Python's or NumPy's random generator, so all members of a "
+                "stack would get the same numbers"
+            )
+        self._roots[form] = root
+        return program
+
+    def _record(self, root: Node, X: TensorTree, training: bool, *, again: bool = False) -> Program:
+        recording = Recording(root, self.state)
+        output = self._forward(recording, X, training)
+        programs = recording.node.programs
+        if output not in programs:
+            if again:
+                raise NotStackableError("the module makes tensors outside of torch's functions")
+            programs[output] = self._new_program(recording, output)
+            # A tensor from elsewhere is a constant only if the next call finds the same one.
+            # Otherwise it was computed out of sight, as by TorchScript or torch.from_numpy.
+            if recording.has_foreign_constants:
+                return self._record(root, X, training, again=True)
+        return programs[output]
+
+    def _forward(self, recording: Recording, X: TensorTree, training: bool) -> int:
+        """Run the module under `recording`, and return the index of its first output."""
+        module = self.module
+        if not (self._overrides_train or training == module.training == self._training):
+            module.train(training)
+        self._training = training
+        try:
+            with recording:
+                if self._overrides_train:  # skorch calls it in every step
+                    module.train(training)
+                output = call(module, with_tensors(X, recording.inputs))
+        finally:
+            if changed := not self.state.is_unchanged():
+                self.state.restore()
+            if recording.error is not None:  # whatever the module has made of it
+                raise recording.error
+        if changed:
+            raise NotStackableError("the module's forward changes attributes that are not buffers")
+        value = recording.values.get(id(output[0] if isinstance(output, tuple) else output))
+        if value is None:
+            raise NotStackableError("the module's output does not come from torch's functions")
+        return value.index
+
+    def _new_program(self, recording: Recording, output: int) -> Program:
+        """The recorded program, unless the module did more with the placeholders than it shows."""
+        if any(tensor.grad_fn is not None for tensor in recording.tensors):
+            raise NotStackableError("the module uses a torch.autograd.Function of its own")
+        placeholders = list(map(make_placeholder, recording.tensors))
+        alive = weakref.WeakSet(recording.temporary)
+        recording.release()
+        if alive:
+            gc.collect()
+        if alive:
+            raise NotStackableError("the module keeps a tensor after its forward pass")
+        return Program(recording.operations, output, len(self.state.tensors), placeholders)
