@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 
 import skens
 from skens import ArithmeticCombiner, GeometricCombiner, WassersteinCombiner, compare
-from skens._compare._metrics import Labelled, interval
+from skens._compare._metrics import Samples, interval
 from skens.costs import from_mapping
 from tests.helpers import classifier, regressor
 
@@ -62,7 +62,7 @@ def test_metrics_agree_with_scikit_learn(labels):
     assert np.allclose(report.log_loss_diff, report.log_loss - report.log_loss["arithmetic"])
 
 
-def test_default_report_is_repeatable_and_bears_rare_labels():
+def test_default_report_is_repeatable_and_handles_rare_labels():
     table, y = stored(60, labels=5)
     y = y.clip(max=2)
     y[0] = 3
@@ -90,11 +90,11 @@ def test_learners_never_see_the_row_or_its_group():
 
 def test_intervals_cover():
     rng, n = np.random.default_rng(0), 200
-    truth = Labelled(np.zeros(n), np.ones(n), np.arange(n))
-    grouped = truth._replace(units=np.arange(n) // 5)
+    samples = Samples(np.zeros(n), np.ones(n), np.arange(n))
+    grouped = samples._replace(groups=np.arange(n) // 5)
     for rows, draw, mean, counts in [
-        (truth, lambda: rng.lognormal(size=n), np.exp(0.5), False),
-        (truth, lambda: rng.choice([-1, 0, 1], n, p=[0.005, 0.98, 0.015]), 0.01, True),
+        (samples, lambda: rng.lognormal(size=n), np.exp(0.5), False),
+        (samples, lambda: rng.choice([-1, 0, 1], n, p=[0.005, 0.98, 0.015]), 0.01, True),
         (grouped, lambda: np.repeat(rng.normal(size=n // 5), 5), 0, False),
     ]:
         low, high = np.transpose([interval(draw(), rows, 0.95, counts=counts) for _ in range(600)])
@@ -153,7 +153,7 @@ def test_cost_learned_in_a_pipeline(blobs):
 
 
 @pytest.mark.parametrize("name", ["Fusion", "GradientBoosting", "Stacking"])
-def test_own_prediction(name, blobs):
+def test_the_ensemble_row_is_the_estimators_prediction(name, blobs):
     X, y = blobs
     make = getattr(skens, f"{name}Classifier")
     ensemble = make(classifier(max_epochs=1), n_estimators=2, random_state=0).fit(X, y)
@@ -219,7 +219,7 @@ def test_a_dict_of_members():
     for targets in (y, y + 1, labels[y]):
         report = compare(members, targets, combiners=[])
         assert reference(y, table[:, 1]) == scores(report, "b")
-    frames = {name: pd.DataFrame(own, columns=labels) for name, own in members.items()}
+    frames = {name: pd.DataFrame(block, columns=labels) for name, block in members.items()}
     frames["b"] = frames["b"].iloc[:, ::-1]
     assert reference(y, table[:, 1]) == scores(compare(frames, labels[y], combiners=[]), "b")
     with pytest.raises(ValueError, match="different indexes"):
@@ -233,7 +233,7 @@ def test_a_dict_of_members():
             compare({**members, "b": odd}, y)
 
 
-def test_one_hot_labels_are_not_taken_for_independent_ones_in_silence():
+def test_one_hot_labels_give_a_warning():
     table, y = stored()
     with pytest.warns(UserWarning, match="y.argmax"):
         compare(table, np.eye(3)[y], combiners=[])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,8 +16,10 @@ import torch
 from skens._compare._source import Prediction, Source
 from skens._data._data import Task
 from skens._utils._checks import preview
+from skens._utils._typing import InputLike, MatrixLike
 from skens._utils._warnings import warn
 from skens.combine import ArithmeticCombiner, _labels
+from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
 from skens.combine._pooling import normalize_rows
 from skens.combine._table import as_table
@@ -28,13 +30,13 @@ _SAMPLED_LABELS = 64
 
 @dataclass
 class MemberPredictions:
-    """The members, and what is known of how to read their table."""
+    """The members' predictions, with the parameters by which a combiner reads their table."""
 
     names: list[str]
     task: Task
     classes: Any  # None for a regressor
     table: Any = None  # as a combiner takes it; None for boosting
-    given: np.ndarray | None = None  # `members`, where they need no reading
+    stacked: np.ndarray | None = None  # `members`, if they need no label matching
     mean: Any = None  # a fitted arithmetic mean that reads the table
     settings: dict[str, Any] = field(default_factory=dict)  # with which any combiner reads it
     ensemble: Prediction | None = None  # what the estimator itself predicts
@@ -50,8 +52,8 @@ class MemberPredictions:
 
         For boosting, a "member" is the sum up to it.
         """
-        if self.given is not None:
-            return self.given
+        if self.stacked is not None:
+            return self.stacked
         mean, values = self.mean, self.values.astype(np.float64, copy=False)
         members = np.empty((len(values), len(self.names), len(self.classes)))
         kernels = [
@@ -66,7 +68,7 @@ class MemberPredictions:
 
     @property
     def mean_settings(self) -> dict[str, Any]:
-        """`settings`, less a cost that only says how alike the members' common labels are."""
+        """`settings` for a mean: without a cost that only says how alike shared labels are."""
         return {name: getattr(self.mean, name) for name in self.settings}
 
     def aligned(self, prediction: Prediction) -> Prediction:
@@ -84,71 +86,74 @@ class MemberPredictions:
             values = spread
         return Prediction(values, None if decided is None else self.codes(decided, "It predicts"))
 
-    def codes(self, labels: np.ndarray, lead: str) -> np.ndarray:
+    def codes(self, labels: np.ndarray, subject: str) -> np.ndarray:
         """The position of each of `labels` among the classes."""
         seen, inverse = np.unique(labels, return_inverse=True)
         if unknown := _labels.missing(list(seen), list(self.classes)):
             raise ValueError(
-                f"{lead} the labels {preview(unknown)}, which are not among the classes "
+                f"{subject} the labels {preview(unknown)}, which are not among the classes "
                 f"{preview(self.classes)}. Give rows with the labels that the estimator was fitted "
                 f"for.{_labels.near_misses(unknown, list(self.classes))}"
             )
         return _labels.positions(list(seen), list(self.classes))[inverse]
 
 
-def from_estimator(source: Source, X: Any, y: Any = None, **stated: Any) -> MemberPredictions:
+def from_estimator(
+    source: Source, X: InputLike, y: MatrixLike | None = None, **params: Any
+) -> MemberPredictions:
     """The members of a fitted estimator, from one pass over X."""
     ensemble, inputs = source.ensemble, source.inputs(X)
-    stated = {name: value for name, value in stated.items() if value is not None}
+    params = {name: value for name, value in params.items() if value is not None}
     if source.staged or not source.classifies:
-        if stated:
+        if params:
             raise ValueError(
-                f"{next(iter(stated))} says how to read a table of probabilities, which the "
+                f"{next(iter(params))} says how to read a table of probabilities, which the "
                 f"members of a {type(ensemble).__name__} don't give. Leave it out."
             )
-        return _unread(source, X, inputs)
+        return _from_raw_outputs(source, X, inputs)
     table = given = inputs if ensemble is None else ensemble.transform(inputs)
     if ensemble is None:
         source.combiner._checked(table)
     else:
         table = source.named(np.asarray(given))
-    settings = {} if source.combiner is None else settings_of(source.combiner)
+    settings = {} if source.combiner is None else _settings_of(source.combiner)
     if source.combiner is None and ensemble._task == "multiclass":
         settings["classes"] = ensemble.classes_
     elif source.combiner is None:
         settings["multilabel"] = True
-    if {"cost", "kernel"} & set(stated):
+    if {"cost", "kernel"} & set(params):
         settings.update(cost=None, kernel=None)
-    if settings.get("multilabel") and np.ndim(y) == 2:
+    if settings.get("multilabel") and y is not None and np.ndim(y) == 2:
         classes = _labels.keys(settings.get("classes", ()))
         if classes == _labels.keys(range(len(classes))):
             settings.pop("classes", None)  # y may name them
-    panel = from_table(table, y, **{**settings, **stated})
-    panel.ensemble = source.predict(X, inputs, given)
-    return panel
+    predictions = from_table(table, y, **{**settings, **params})
+    predictions.ensemble = source.predict(X, inputs, given)
+    return predictions
 
 
-def _unread(source: Source, X: Any, inputs: Any) -> MemberPredictions:
+def _from_raw_outputs(source: Source, X: InputLike, inputs: InputLike) -> MemberPredictions:
+    """For regressors and boosting, whose members give no table of probabilities."""
     ensemble = source.ensemble
-    panel = MemberPredictions(
+    predictions = MemberPredictions(
         list(ensemble._names), ensemble._task, getattr(ensemble, "classes_", None)
     )
     if source.staged:
         stages = list(ensemble._staged(inputs))
-        panel.given = source.in_target_units(np.stack(stages, axis=1))
-        panel.ensemble = Prediction(panel.given[:, -1])
-        if source.after or source.whole is not None:
-            panel.ensemble = source.predict(X, inputs, ensemble.transform(inputs))
-        return panel
+        predictions.stacked = source.in_target_units(np.stack(stages, axis=1))
+        predictions.ensemble = Prediction(predictions.stacked[:, -1])
+        if source.after or source.wrapper is not None:
+            predictions.ensemble = source.predict(X, inputs, ensemble.transform(inputs))
+        return predictions
     given = ensemble.transform(inputs)
-    panel.ensemble = source.predict(X, inputs, given)
-    members = np.asarray(given).reshape(len(given), len(panel.names), -1)
-    panel.given = source.in_target_units(members)
-    panel.table = source.named(panel.given.reshape(len(given), -1))
-    return panel
+    predictions.ensemble = source.predict(X, inputs, given)
+    members = np.asarray(given).reshape(len(given), len(predictions.names), -1)
+    predictions.stacked = source.in_target_units(members)
+    predictions.table = source.named(predictions.stacked.reshape(len(given), -1))
+    return predictions
 
 
-def settings_of(combiner: Any) -> dict[str, Any]:
+def _settings_of(combiner: BaseCombiner) -> dict[str, Any]:
     """The parameters with which another combiner reads the table as this fitted one does."""
     learned = getattr(combiner, "costs_", None)
     return {
@@ -160,7 +165,7 @@ def settings_of(combiner: Any) -> dict[str, Any]:
     }
 
 
-def from_table(table: Any, y: Any, **settings: Any) -> MemberPredictions:
+def from_table(table: Any, y: MatrixLike | None, **settings: Any) -> MemberPredictions:
     """The members of a table, read as a combiner with these parameters reads it."""
     table = to_numpy(as_float(table)) if isinstance(table, torch.Tensor) else table
     with warnings.catch_warnings(record=True) as caught:
@@ -182,41 +187,46 @@ def from_table(table: Any, y: Any, **settings: Any) -> MemberPredictions:
             plain: dict[str, Any] = {**settings, "cost": None, "kernel": None}
             mean = ArithmeticCombiner(**plain).fit(table, y)
     names = [
-        f"member{at}" if own is None else str(own) for at, own in enumerate(mean.member_names_)
+        f"member{at}" if name is None else str(name) for at, name in enumerate(mean.member_names_)
     ]
     task: Task = "multiclass" if mean._exclusive else "multilabel"
     return MemberPredictions(names, task, mean.classes_, table, mean=mean, settings=settings)
 
 
-def from_members(members: Mapping[Any, Any], y: Any, **settings: Any) -> MemberPredictions:
+def from_members(
+    members: Mapping[Hashable, Any], y: MatrixLike | None, **settings: Any
+) -> MemberPredictions:
     """The members of a dict. Their rows are matched by position, as they are with y."""
     blocks = {
-        n: own if isinstance(own, pd.DataFrame) else to_numpy(own) for n, own in members.items()
+        n: block if isinstance(block, pd.DataFrame) else to_numpy(block)
+        for n, block in members.items()
     }
-    shapes = {name: own.shape for name, own in blocks.items()}
+    shapes = {name: block.shape for name, block in blocks.items()}
     if set(map(len, shapes.values())) != {2} or len(set(map(len, blocks.values()))) > 1:
         raise ValueError(
             f"The members' predictions have the shapes {shapes}. Give each member's "
             "predict_proba, of shape (n_samples, n_labels), for the same rows."
         )
-    indexes = [own.index for own in blocks.values() if isinstance(own, pd.DataFrame)]
+    indexes = [block.index for block in blocks.values() if isinstance(block, pd.DataFrame)]
     if not all(index.equals(indexes[0]) for index in indexes):
         raise ValueError(
             "The members' DataFrames have different indexes, so their rows may not match. Bring "
             "them into the order of y, as with frame.loc[y.index]."
         )
     if indexes or any(isinstance(settings.get(name), dict) for name in ("cost", "kernel")):
-        frames = {name: pd.DataFrame(own).reset_index(drop=True) for name, own in blocks.items()}
+        frames = {
+            name: pd.DataFrame(block).reset_index(drop=True) for name, block in blocks.items()
+        }
         return from_table(pd.concat(frames, axis=1), y, **settings)
     settings = {"member_sizes": [shape[1] for shape in shapes.values()], **settings}
-    panel = from_table(np.hstack(list(blocks.values())), y, **settings)
-    if len(panel.names) != len(blocks):
+    predictions = from_table(np.hstack(list(blocks.values())), y, **settings)
+    if len(predictions.names) != len(blocks):
         raise ValueError("member_sizes differs from the members in the dict. Leave it out.")
-    return replace(panel, names=list(map(str, blocks)))
+    return replace(predictions, names=list(map(str, blocks)))
 
 
-def _on_targets(mean: Any, at: int) -> bool:
-    """Whether a member has the target labels, and its cost takes each to itself first."""
+def _on_targets(mean: BaseCombiner, at: int) -> bool:
+    """Whether a member has the target labels, and its cost ranks each label closest to itself."""
     count, kernel = len(mean.classes_), mean.kernels_[at]
     orders = _labels.keys(mean._targets), _labels.keys(range(count))
     if _labels.keys(mean.member_labels_[at]) not in orders:

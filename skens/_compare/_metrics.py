@@ -1,4 +1,4 @@
-"""Metrics as a term for each row, whose weighted mean is the metric, and an interval for a mean."""
+"""Metrics as per-sample terms, whose weighted mean is the metric, and confidence intervals."""
 
 from __future__ import annotations
 
@@ -13,92 +13,86 @@ from skens._compare._source import Prediction
 _BINS = 15
 
 
-class Labelled(NamedTuple):
-    """The rows that predictions are scored on."""
+class Samples(NamedTuple):
+    """The targets, weights and groups of the rows that predictions are scored on."""
 
     y: np.ndarray  # positions among the classes; or a matrix of indicators or numbers
     weights: np.ndarray
-    units: np.ndarray  # rows with the same number are not independent
-    eps: float = float(np.finfo(np.float64).eps)  # the least probability in the log loss
+    groups: np.ndarray  # rows with the same number are not independent
+    eps: float = float(np.finfo(np.float64).eps)  # the smallest probability in the log loss
 
-    def take(self, rows: np.ndarray) -> Labelled:
-        """Some of the rows."""
-        return Labelled(self.y[rows], self.weights[rows], self.units[rows], self.eps)
+    def take(self, rows: np.ndarray) -> Samples:
+        """The given rows."""
+        return Samples(self.y[rows], self.weights[rows], self.groups[rows], self.eps)
 
     def mean(self, terms: np.ndarray) -> float:
         """The weighted mean over the rows."""
         return float(self.weights @ terms / self.weights.sum())
 
 
-def take(prediction: Prediction, rows: np.ndarray) -> Prediction:
-    """Some rows of an aligned prediction."""
+def answered(prediction: Prediction, samples: Samples) -> np.ndarray:
+    """A mask of the rows that have positive weight, and on which the model does not abstain."""
+    present = prediction.decided is not None or ~np.isnan(prediction.values).all(axis=1)
+    return (samples.weights > 0) & present
+
+
+def _accuracy(prediction: Prediction, samples: Samples) -> np.ndarray:
     values, decided, _ = prediction
-    return Prediction(values[rows], None if decided is None else decided[rows])
+    if samples.y.ndim == 2:
+        return 1.0 * ((values > 0.5 if decided is None else decided) == samples.y).all(axis=1)
+    return 1.0 * ((values.argmax(axis=1) if decided is None else decided) == samples.y)
 
 
-def answered(prediction: Prediction, truth: Labelled) -> np.ndarray:
-    """Which rows count for a model: those of some weight on which it does not abstain."""
-    spoke = prediction.decided is not None or ~np.isnan(prediction.values).all(axis=1)
-    return (truth.weights > 0) & spoke
-
-
-def _accuracy(prediction: Prediction, truth: Labelled) -> np.ndarray:
-    values, decided, _ = prediction
-    if truth.y.ndim == 2:
-        return 1.0 * ((values > 0.5 if decided is None else decided) == truth.y).all(axis=1)
-    return 1.0 * ((values.argmax(axis=1) if decided is None else decided) == truth.y)
-
-
-def _log_loss(prediction: Prediction, truth: Labelled) -> np.ndarray:
-    if truth.y.ndim == 2:
-        hit = np.where(truth.y == 1, prediction.values, 1 - prediction.values)
+def _log_loss(prediction: Prediction, samples: Samples) -> np.ndarray:
+    if samples.y.ndim == 2:
+        likelihood = np.where(samples.y == 1, prediction.values, 1 - prediction.values)
     else:
-        hit = np.take_along_axis(prediction.values, truth.y[:, None], axis=1)
-    return -np.log(hit.clip(truth.eps, 1 - truth.eps)).mean(axis=1)
+        likelihood = np.take_along_axis(prediction.values, samples.y[:, None], axis=1)
+    return -np.log(likelihood.clip(samples.eps, 1 - samples.eps)).mean(axis=1)
 
 
-def _brier_score(prediction: Prediction, truth: Labelled) -> np.ndarray:
-    if truth.y.ndim == 2:
-        return _squared_error(prediction, truth)
+def _brier_score(prediction: Prediction, samples: Samples) -> np.ndarray:
+    if samples.y.ndim == 2:
+        return _squared_error(prediction, samples)
     count = prediction.values.shape[1]
-    total = ((prediction.values - (truth.y[:, None] == np.arange(count))) ** 2).sum(axis=1)
+    total = ((prediction.values - (samples.y[:, None] == np.arange(count))) ** 2).sum(axis=1)
     return total / 2 if count == 2 else total  # as scikit-learn scales it
 
 
-def _calibration_error(prediction: Prediction, truth: Labelled) -> np.ndarray:
+def _calibration_error(prediction: Prediction, samples: Samples) -> np.ndarray:
     """Each row's gap between outcome and confidence, with the sign that its bin's gap has."""
-    confidence, outcome = prediction.values, truth.y
+    confidence, outcome = prediction.values, samples.y
     if np.isnan(confidence).any():
         return np.full(len(outcome), np.nan)
     if outcome.ndim == 1:
         outcome = (confidence.argmax(axis=1) == outcome)[:, None]
         confidence = confidence.max(axis=1, keepdims=True)
-    # A vote's shares lie on the edges, and must not be parted by rounding.
+    # A vote's shares lie on the bins' edges, where rounding must not separate equal ones.
     bins = np.ceil(confidence * _BINS - 1e-9).clip(1, _BINS).astype(int) - 1
     bins += _BINS * np.arange(bins.shape[1])
     gaps = outcome - confidence
-    totals = np.bincount(bins.ravel(), (gaps * truth.weights[:, None]).ravel())
+    totals = np.bincount(bins.ravel(), (gaps * samples.weights[:, None]).ravel())
     return (np.where(totals < 0, -1, 1)[bins] * gaps).mean(axis=1)
 
 
-def _squared_error(prediction: Prediction, truth: Labelled) -> np.ndarray:
-    return ((prediction.values - truth.y) ** 2).mean(axis=1)
+def _squared_error(prediction: Prediction, samples: Samples) -> np.ndarray:
+    return ((prediction.values - samples.y) ** 2).mean(axis=1)
 
 
-def _absolute_error(prediction: Prediction, truth: Labelled) -> np.ndarray:
-    return np.abs(prediction.values - truth.y).mean(axis=1)
+def _absolute_error(prediction: Prediction, samples: Samples) -> np.ndarray:
+    return np.abs(prediction.values - samples.y).mean(axis=1)
 
 
-def _r2(prediction: Prediction, truth: Labelled) -> np.ndarray:
+def _r2(prediction: Prediction, samples: Samples) -> np.ndarray:
     """R² is a ratio of two means; these are the terms of its first-order expansion."""
-    shares = truth.weights / truth.weights.sum()
-    errors, spreads = (prediction.values - truth.y) ** 2, (truth.y - shares @ truth.y) ** 2
-    variance = np.where(np.ptp(truth.y, axis=0) > 0, shares @ spreads, np.nan)
+    shares = samples.weights / samples.weights.sum()
+    errors, deviations = (prediction.values - samples.y) ** 2, (samples.y - shares @ samples.y) ** 2
+    variance = np.where(np.ptp(samples.y, axis=0) > 0, shares @ deviations, np.nan)
     ratio = shares @ errors / variance
-    return (1 - ratio - (errors - ratio * spreads) / variance).mean(axis=1)
+    return (1 - ratio - (errors - ratio * deviations) / variance).mean(axis=1)
 
 
-Metric = Callable[[Prediction, Labelled], np.ndarray]
+Metric = Callable[[Prediction, Samples], np.ndarray]
 
 
 def metrics_for(task: str) -> dict[str, Metric]:
@@ -118,20 +112,20 @@ def metrics_for(task: str) -> dict[str, Metric]:
 
 
 def interval(
-    differences: np.ndarray, truth: Labelled, level: float, *, counts: bool
+    differences: np.ndarray, samples: Samples, level: float, *, counts: bool
 ) -> tuple[float, float]:
     """A confidence interval for the mean of the rows' paired differences.
 
     Student's interval is too short where a few rows make most of the difference. So it is extended
     on the side of the skew, to the means that a t-test accepts if the variance moves with the mean
-    at the rate of the third moment, as in Wilson's interval for a share. Where the differences are
-    `counts` of right answers, one unseen row on which the models differ is added to the variance.
+    at the rate of the third moment, as in Wilson's interval for a share. With `counts`, for
+    differences in accuracy, one unseen row on which the models differ is added to the variance.
     """
-    centre, shares = truth.mean(differences), truth.weights / truth.weights.sum()
-    size = 1 / (np.bincount(truth.units, shares) ** 2).sum()  # in independent units
+    centre, shares = samples.mean(differences), samples.weights / samples.weights.sum()
+    size = 1 / (np.bincount(samples.groups, shares) ** 2).sum()  # the effective number of groups
     if size <= 1 + 1e-9:
         return np.nan, np.nan
-    parts = np.bincount(truth.units, shares * (differences - centre))
+    parts = np.bincount(samples.groups, shares * (differences - centre))
     variance = parts @ parts * size / (size - 1) + counts * (shares @ shares) / len(shares)
     if not variance:
         return centre, centre

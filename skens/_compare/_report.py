@@ -1,9 +1,9 @@
-"""A report in one call."""
+"""`compare`: a table of scores for the members and the combiners."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,16 +12,17 @@ import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator
 
-from skens._compare._candidates import BASELINE, OWN, Trial, read_combiners
+from skens._compare._candidates import BASELINE, ENSEMBLE, Evaluation, read_combiners
 from skens._compare._members import MemberPredictions, from_estimator, from_members, from_table
-from skens._compare._metrics import Labelled, answered, interval, metrics_for, take
+from skens._compare._metrics import Samples, answered, interval, metrics_for
 from skens._compare._rows import labels_of, read_rows
 from skens._compare._source import Prediction, take_apart
 from skens._utils._checks import check_n_jobs, is_number
 from skens._utils._seeds import draw_seeds
+from skens._utils._typing import ArrayLike, MatrixLike, RandomStateLike
 from skens._utils._warnings import warn
 from skens.combine._base import BaseCombiner
-from skens.combine._links import MissingCostError
+from skens.combine._links import MissingCostError, Relations
 from skens.combine._targets import warn_if_reordered
 
 _PARTS = ("diff", "diff_low", "diff_high")
@@ -30,19 +31,19 @@ _PARTS = ("diff", "diff_low", "diff_high")
 def compare(
     estimator: Any,
     X: Any = None,
-    y: Any = None,
+    y: MatrixLike | None = None,
     *,
-    combiners: Any = None,
-    cost: Any = None,
-    kernel: Any = None,
-    classes: Any = None,
-    member_sizes: Any = None,
+    combiners: Sequence[BaseEstimator] | Mapping[str, BaseEstimator] | None = None,
+    cost: Relations = None,
+    kernel: Relations = None,
+    classes: ArrayLike | None = None,
+    member_sizes: int | Sequence[int] | None = None,
     cv: Any = 5,
-    sample_weight: Any = None,
-    groups: Any = None,
+    sample_weight: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     confidence_level: float = 0.95,
     n_jobs: int | None = None,
-    random_state: Any = 0,
+    random_state: RandomStateLike = 0,
 ) -> pd.DataFrame:
     """Score the members of an ensemble, and the ways to combine them, on labelled rows.
 
@@ -57,7 +58,7 @@ def compare(
         probabilities as a combiner takes them: side by side in an array or DataFrame, or of shape
         (n_samples, n_members, n_labels). Or a dict with each member's, by its name.
     X : array-like or Dataset
-        What the estimator predicts from. After a table, the labels may stand here.
+        What the estimator predicts from. After a table of predictions, pass the labels here.
     y : array-like of shape (n_samples,) or (n_samples, n_outputs)
         The labels, a multi-label indicator, or a regressor's targets. A Dataset of (x, y) pairs
         needs none.
@@ -119,36 +120,40 @@ def compare(
     named = None if combiners is None else read_combiners(combiners)
     seed = draw_seeds(random_state, 1)[0]
     stated = {"cost": cost, "kernel": kernel, "classes": classes, "member_sizes": member_sizes}
-    read, y = _reading(estimator, X, y, combines=bool(named))
+    read, y = _parse_call(estimator, X, y, combines=bool(named))
     given = X if isinstance(estimator, BaseEstimator) else estimator
     warn_if_reordered(next(iter(given.values()), None) if type(given) is dict else given, y)
-    panel = _read(read, stated, named or {})
-    data, truth = read_rows(panel, y, sample_weight, groups, whom="compare")
-    if panel.task == "multilabel" and panel.ensemble is None:
-        _warn_if_one_hot(panel, truth)
-    rows = {} if panel.ensemble is None else {OWN: ("ensemble", panel.aligned(panel.ensemble))}
-    if panel.table is not None:
+    predictions = _read_table(read, stated, named or {})
+    data, samples = read_rows(predictions, y, sample_weight, groups, whom="compare")
+    if predictions.task == "multilabel" and predictions.ensemble is None:
+        _warn_if_one_hot(predictions, samples)
+    rows = (
+        {}
+        if predictions.ensemble is None
+        else {ENSEMBLE: ("ensemble", predictions.aligned(predictions.ensemble))}
+    )
+    if predictions.table is not None:
         y = y if data.task == "multilabel" and hasattr(y, "iloc") else data.labels
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            found = Trial(panel, data, truth, y, cv, seed, n_jobs).run(named)
+            found = Evaluation(predictions, data, samples, y, cv, seed, n_jobs).run(named)
         for message in {str(warning.message): warning.message for warning in caught}.values():
             warn(message)  # once, however many combiners gave it
         rows = {name: ("combiner", each) for name, each in found.items()} | rows
-    kind = "stage" if panel.table is None else "member"
+    kind = "stage" if predictions.table is None else "member"
     members = {
-        f"{name} ({kind})" if name in rows else name: (kind, Prediction(panel.members[:, at]))
-        for at, name in enumerate(panel.names)
+        f"{name} ({kind})" if name in rows else name: (kind, Prediction(predictions.members[:, at]))
+        for at, name in enumerate(predictions.names)
     }
     rows = members | rows
-    baseline = list(rows)[-1] if panel.table is None else BASELINE
-    return _tabulate(rows, baseline, truth, panel.task, confidence_level)
+    baseline = list(rows)[-1] if predictions.table is None else BASELINE
+    return _tabulate(rows, baseline, samples, predictions.task, confidence_level)
 
 
-def _reading(
+def _parse_call(
     estimator: Any, X: Any, y: Any, *, combines: bool
 ) -> tuple[Callable[..., MemberPredictions], Any]:
-    """What reads the members in either form of the call, and the labels."""
+    """For either form of the call: a function that gets the predictions, and `y`."""
     if isinstance(estimator, BaseEstimator | type):
         source = take_apart(estimator)
         if X is None:
@@ -175,9 +180,9 @@ def _reading(
     return partial(from_members if by_name else from_table, estimator, y), y
 
 
-def _warn_if_one_hot(panel: MemberPredictions, truth: Labelled) -> None:
-    sums = np.nan_to_num(panel.members.sum(axis=2), nan=1.0)
-    if (truth.y.sum(axis=1) == 1).all() and np.allclose(sums, 1, atol=0.05):
+def _warn_if_one_hot(predictions: MemberPredictions, samples: Samples) -> None:
+    sums = np.nan_to_num(predictions.members.sum(axis=2), nan=1.0)
+    if (samples.y.sum(axis=1) == 1).all() and np.allclose(sums, 1, atol=0.05):
         warn(
             "y is a matrix, so it is scored as independent labels, each cut at one half. But it "
             "looks one-hot, and the members' probabilities sum to 1. To score one label per row, "
@@ -185,7 +190,7 @@ def _warn_if_one_hot(panel: MemberPredictions, truth: Labelled) -> None:
         )
 
 
-def _read(
+def _read_table(
     read: Callable[..., MemberPredictions], stated: dict[str, Any], combiners: dict[str, Any]
 ) -> MemberPredictions:
     """Read the table as stated; if it can't be, as the first combiner that says how."""
@@ -195,9 +200,11 @@ def _read(
     except ValueError as error:
         for each in combiners.values():
             names = ("cost", "kernel", "classes", "member_sizes") * isinstance(each, BaseCombiner)
-            own = {name: getattr(each, name) for name in names if getattr(each, name) is not None}
-            if set(own) - set(stated):
-                return read(**{**own, **stated})
+            params = {
+                name: getattr(each, name) for name in names if getattr(each, name) is not None
+            }
+            if set(params) - set(stated):
+                return read(**{**params, **stated})
         if isinstance(error, MissingCostError):
             raise ValueError(
                 f"{error} For the report, pass the cost as compare(..., cost=cost), or give it a "
@@ -207,23 +214,31 @@ def _read(
 
 
 def _tabulate(
-    rows: dict[str, tuple[str, Prediction]], baseline: str, truth: Labelled, task: str, level: float
+    rows: dict[str, tuple[str, Prediction]],
+    baseline: str,
+    samples: Samples,
+    task: str,
+    level: float,
 ) -> pd.DataFrame:
     metrics, records = metrics_for(task), []
     for kind, prediction in rows.values():
-        kept = answered(prediction, truth)
+        kept = answered(prediction, samples)
         record: dict[str, Any] = {"kind": kind, "n_rows": kept.sum()}
-        own, base, some = take(prediction, kept), take(rows[baseline][1], kept), truth.take(kept)
-        twin = np.allclose(own.values, base.values, rtol=1e-5, atol=1e-30)
+        model, base, subset = (
+            prediction.take(kept),
+            rows[baseline][1].take(kept),
+            samples.take(kept),
+        )
+        same = np.allclose(model.values, base.values, rtol=1e-5, atol=1e-30)
         for name, metric in metrics.items() if kept.any() else ():
-            terms = metric(own, some)
-            differences = terms - metric(base, some)
-            if twin and np.abs(differences).max() <= 1e-5 * np.abs(terms).max():
+            terms = metric(model, subset)
+            differences = terms - metric(base, subset)
+            if same and np.abs(differences).max() <= 1e-5 * np.abs(terms).max():
                 found = [0.0] * 3
             else:
-                ends = interval(differences, some, level, counts=name == "accuracy")
-                found = [some.mean(differences), *ends]
-            record[name] = some.mean(terms)
+                ends = interval(differences, subset, level, counts=name == "accuracy")
+                found = [subset.mean(differences), *ends]
+            record[name] = subset.mean(terms)
             record.update(zip([f"{name}_{part}" for part in _PARTS], found, strict=True))
         records.append(record)
     columns = ["kind", *metrics, *(f"{name}_{part}" for name in metrics for part in _PARTS)]

@@ -13,6 +13,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from skens._utils._typing import InputLike, MatrixLike
 from skens.combine._base import BaseCombiner
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._boosting import Boosting
@@ -20,21 +21,30 @@ from skens.ensemble._members import Members
 
 
 class Prediction(NamedTuple):
-    """What one model says of all rows."""
+    """One model's prediction for all rows."""
 
     values: np.ndarray  # (rows, outputs): probabilities or numbers; NaN where it has none
     decided: np.ndarray | None = None  # what `predict` gives, if that may not follow from them
     classes: np.ndarray | None = None  # of the columns, if they may not be the report's
 
+    def take(self, rows: np.ndarray) -> Prediction:
+        """The given rows."""
+        decided = None if self.decided is None else self.decided[rows]
+        return Prediction(self.values[rows], decided, self.classes)
+
 
 class Source(NamedTuple):
-    """A fitted estimator, taken apart at its members' table."""
+    """A fitted estimator, split into the steps before and after its members' table."""
 
-    before: list[Any]  # the steps that lead to the ensemble, or else to the table
-    ensemble: Any  # None if the table is made in some other way
-    after: list[Any]  # the steps from the table to the prediction; none if the ensemble predicts
-    whole: Any = None  # the estimator, if a wrapper changes what those steps predict
-    targets: tuple[Any, ...] = ()  # the transformers that y went through, innermost first
+    before: list[BaseEstimator]  # the steps that lead to the ensemble, or else to the table
+    ensemble: Any  # a BaseEnsemble; None if the table is made in some other way
+    after: list[
+        BaseEstimator
+    ]  # the steps from the table to the prediction; none if the ensemble predicts
+    wrapper: BaseEstimator | None = (
+        None  # the estimator, if a wrapper changes what those steps predict
+    )
+    targets: tuple[BaseEstimator, ...] = ()  # the transformers that y went through, innermost first
 
     @property
     def staged(self) -> bool:
@@ -48,7 +58,7 @@ class Source(NamedTuple):
 
     @property
     def combiner(self) -> Any:
-        """The combiner of ours that reads the table, or None."""
+        """The skens combiner that reads the table, or None."""
         if self.after:
             step = self.after[0]
         elif getattr(self.ensemble, "_unmet", None) is None:
@@ -58,8 +68,8 @@ class Source(NamedTuple):
             return None
         return step if isinstance(step, BaseCombiner) else None
 
-    def inputs(self, X: Any) -> Any:
-        """What the steps before the ensemble make of X."""
+    def inputs(self, X: InputLike) -> InputLike:
+        """X after the steps that precede the ensemble."""
         for step in self.before:
             X = X if hasattr(step, "fit_resample") else step.transform(X)  # samplers only train
         return X
@@ -79,21 +89,21 @@ class Source(NamedTuple):
         if combiner is not None and not self.after and hasattr(ensemble, "_step_columns"):
             order = ensemble._step_columns  # a frozen combiner has an order of its own
             values, pairs = values[:, order], [pairs[column] for column in order]
-        if combiner is not None:  # its costs go by the labels that it knows the columns by
-            for own, labels in zip(combiner._columns, combiner.member_labels_, strict=True):
+        if combiner is not None:  # its costs are aligned by the labels that it was fitted with
+            for columns, labels in zip(combiner._columns, combiner.member_labels_, strict=True):
                 if hasattr(combiner, "costs_") or labels.tolist() != list(range(len(labels))):
-                    for column, label in zip(own, labels.tolist(), strict=True):
+                    for column, label in zip(columns, labels.tolist(), strict=True):
                         pairs[column] = pairs[column][0], label
         return pd.DataFrame(values, columns=pd.MultiIndex.from_tuples(pairs))
 
-    def predict(self, X: Any, inputs: Any, table: Any) -> Prediction | None:
+    def predict(self, X: InputLike, inputs: InputLike, table: MatrixLike) -> Prediction | None:
         """The estimator's own prediction, if it makes one, from the table where it can."""
         ensemble = self.ensemble
-        if self.whole is not None:
-            return predicted(self.whole, X)
+        if self.wrapper is not None:
+            return prediction_of(self.wrapper, X)
         if self.after:
             last = self.after[0] if len(self.after) == 1 else make_pipeline(*self.after)
-            return predicted(last, table) if hasattr(last, "predict") else None
+            return prediction_of(last, table) if hasattr(last, "predict") else None
         if getattr(ensemble, "_unmet", None) is not None:
             return None
         if not ensemble._sums_scores:
@@ -105,7 +115,7 @@ class Source(NamedTuple):
         return Prediction(values, ensemble._decide(values), ensemble.classes_)
 
 
-def predicted(model: Any, X: Any) -> Prediction:
+def prediction_of(model: BaseEstimator, X: InputLike) -> Prediction:
     """A fitted model's prediction. One without probabilities gives its labels alone."""
     decided = np.asarray(model.predict(X))
     if not is_classifier(model):
@@ -115,11 +125,11 @@ def predicted(model: Any, X: Any) -> Prediction:
     values = model.predict_proba(X)
     if isinstance(values, list):  # a matrix for each label, with a column for each value it saw
         pairs = zip(values, model.classes_, strict=True)
-        return Prediction(np.stack([own @ (seen == 1) for own, seen in pairs], axis=1), decided)
+        return Prediction(np.stack([p @ (seen == 1) for p, seen in pairs], axis=1), decided)
     return Prediction(np.asarray(values), decided, model.classes_)
 
 
-def take_apart(estimator: Any) -> Source:
+def take_apart(estimator: BaseEstimator) -> Source:
     """The parts of a fitted ensemble or combiner, or of a pipeline or search that holds one."""
     if not isinstance(estimator, BaseEstimator):
         raise TypeError(
@@ -137,8 +147,8 @@ def take_apart(estimator: Any) -> Source:
             return Source(steps[:at], steps[at], steps[at + 1 :])
     check_is_fitted(estimator)
     if steps and isinstance(steps[-1], CalibratedClassifierCV | TransformedTargetRegressor):
-        inner = _within(steps[-1])
-        return inner._replace(before=[*steps[:-1], *inner.before], whole=estimator)
+        inner = _take_apart_wrapped(steps[-1])
+        return inner._replace(before=[*steps[:-1], *inner.before], wrapper=estimator)
     if getattr(estimator, "refit", True) is False:
         raise ValueError("The search has refit=False, so it keeps no model. Set refit=True.")
     raise TypeError(
@@ -148,7 +158,7 @@ def take_apart(estimator: Any) -> Source:
     )
 
 
-def _within(wrapper: Any) -> Source:
+def _take_apart_wrapped(wrapper: CalibratedClassifierCV | TransformedTargetRegressor) -> Source:
     if isinstance(wrapper, TransformedTargetRegressor):
         inner = take_apart(wrapper.regressor_)
         return inner._replace(targets=(*inner.targets, wrapper.transformer_))
@@ -160,7 +170,7 @@ def _within(wrapper: Any) -> Source:
     return take_apart(wrapper.calibrated_classifiers_[0].estimator)
 
 
-def _steps_of(estimator: Any) -> list[Any]:
+def _steps_of(estimator: BaseEstimator) -> list[BaseEstimator]:
     """The steps that X goes through, without the pipelines, searches and freezing around them."""
     if isinstance(estimator, FrozenEstimator):
         return _steps_of(estimator.estimator)

@@ -10,41 +10,41 @@ from scipy.special import logit
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
-from skens._compare._metrics import Labelled
+from skens._compare._metrics import Samples
 
-_STRENGTHS = np.logspace(-2, 3, 6)  # C, from the strongest penalty on
+_C_GRID = np.logspace(-2, 3, 6)  # from the strongest penalty on
 _FOLDS = 3
 _FLOOR = 1e-4
 
 Scale = Callable[[np.ndarray], np.ndarray]
 
 
-def dealt(y: np.ndarray, count: int, rng: np.random.RandomState) -> np.ndarray:
-    """A fold for each row. Labels are dealt out evenly, however rare."""
+def assign_folds(y: np.ndarray, count: int, rng: np.random.RandomState) -> np.ndarray:
+    """A random fold for each row, stratified even for classes with fewer rows than folds."""
     order = rng.permutation(len(y))
     if y.ndim == 1:
         order = order[np.argsort(y[order], kind="stable")]
     return np.argsort(order) % count
 
 
-def stack(
-    members: np.ndarray, truth: Labelled, new: np.ndarray, task: str, rng: np.random.RandomState
+def stacker_predict(
+    train: np.ndarray, samples: Samples, test: np.ndarray, task: str, rng: np.random.RandomState
 ) -> np.ndarray:
-    """Fit to `members`, of shape (rows, members, outputs), and predict for the `new` ones."""
-    members, new = _filled(members), _filled(new)
+    """Fit on `train`, of shape (n_samples, n_members, n_outputs), and predict for `test`."""
+    train, test = _filled(train), _filled(test)
     if task == "multiclass":
-        return _logistic(members, truth, new, lambda p: np.log(p + _FLOOR), rng)
+        return _logistic(train, samples, test, lambda p: np.log(p + _FLOOR), rng)
     columns = []
-    for at, y in enumerate(truth.y.T):
-        own, later = members[..., at], new[..., at]
+    for at, y in enumerate(samples.y.T):
+        X, X_test = train[..., at], test[..., at]
         if task == "regression":
             columns.append(
-                LinearRegression(positive=True).fit(own, y, truth.weights).predict(later)
+                LinearRegression(positive=True).fit(X, y, samples.weights).predict(X_test)
             )
         else:
-            own, later = (np.stack([1 - p, p], axis=2) for p in (own, later))
-            label = truth._replace(y=y.astype(int))
-            proba = _logistic(own, label, later, lambda p: logit(p.clip(_FLOOR, 1 - _FLOOR)), rng)
+            X, X_test = (np.stack([1 - p, p], axis=2) for p in (X, X_test))
+            label = samples._replace(y=y.astype(int))
+            proba = _logistic(X, label, X_test, lambda p: logit(p.clip(_FLOOR, 1 - _FLOOR)), rng)
             columns.append(proba[:, 1])
     return np.stack(columns, axis=1)
 
@@ -55,41 +55,41 @@ def _filled(members: np.ndarray) -> np.ndarray:
 
 
 def _logistic(
-    members: np.ndarray, truth: Labelled, new: np.ndarray, log: Scale, rng: np.random.RandomState
+    train: np.ndarray, samples: Samples, test: np.ndarray, log: Scale, rng: np.random.RandomState
 ) -> np.ndarray:
     """Inner folds choose the penalty, and between the probabilities and their logarithms."""
-    folds = dealt(truth.y, _FOLDS, rng)
-    if (np.bincount(truth.units) > 1).any():
-        folds = np.unique(truth.units, return_inverse=True)[1] % _FOLDS
+    folds = assign_folds(samples.y, _FOLDS, rng)
+    if (np.bincount(samples.groups) > 1).any():
+        folds = np.unique(samples.groups, return_inverse=True)[1] % _FOLDS
     parts = [folds == fold for fold in np.unique(folds)]
     best: tuple[float, Scale, float] = np.inf, log, 1.0
     for scale in (log, np.asarray) if len(parts) > 1 else ():
-        models, before = [LogisticRegression(warm_start=True) for _ in parts], np.inf
-        for strength in _STRENGTHS:
+        models, previous = [LogisticRegression(warm_start=True) for _ in parts], np.inf
+        for C in _C_GRID:
             loss = 0.0
             for model, held in zip(models, parts, strict=True):
-                model.C = strength
-                proba = _fit_predict(model, scale, members[~held], truth.take(~held), members[held])
-                hit = np.take_along_axis(proba, truth.y[held, None], axis=1)[:, 0]
-                loss -= truth.weights[held] @ np.log(hit.clip(truth.eps))
-            if loss >= before:
+                model.C = C
+                proba = _fit_predict(model, scale, train[~held], samples.take(~held), train[held])
+                likelihood = np.take_along_axis(proba, samples.y[held, None], axis=1)[:, 0]
+                loss -= samples.weights[held] @ np.log(likelihood.clip(samples.eps))
+            if loss >= previous:
                 break
-            best, before = (loss, scale, strength) if loss < best[0] else best, loss
-    return _fit_predict(LogisticRegression(C=best[2], max_iter=300), best[1], members, truth, new)
+            best, previous = (loss, scale, C) if loss < best[0] else best, loss
+    return _fit_predict(LogisticRegression(C=best[2], max_iter=300), best[1], train, samples, test)
 
 
 def _fit_predict(
-    model: LogisticRegression, scale: Scale, members: np.ndarray, truth: Labelled, new: np.ndarray
+    model: LogisticRegression, scale: Scale, train: np.ndarray, samples: Samples, test: np.ndarray
 ) -> np.ndarray:
-    mean, seen = new.mean(axis=1), np.unique(truth.y)
+    mean, seen = test.mean(axis=1), np.unique(samples.y)
     if len(seen) < 2:
         return mean
-    X, later = (scale(own).reshape(len(own), -1) for own in (members, new))
+    X, X_test = (scale(part).reshape(len(part), -1) for part in (train, test))
     centre = X.mean(axis=0)  # which only speeds the solver up
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.simplefilter("ignore", UserWarning)  # of many labels in few rows
-        model.fit(X - centre, truth.y, truth.weights)
+        model.fit(X - centre, samples.y, samples.weights)
     # Labels that these rows lack keep what the arithmetic mean gives them.
-    mean[:, seen] = model.predict_proba(later - centre) * mean[:, seen].sum(axis=1, keepdims=True)
+    mean[:, seen] = model.predict_proba(X_test - centre) * mean[:, seen].sum(axis=1, keepdims=True)
     return mean

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -630,9 +630,9 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
         check_fits(size, device, "The result for these rows", "Give fewer rows at a time.")
         result, converged = empty(shape, like), np.ones(len(values), dtype=bool)
         pooling = self._pooling()
-        bar = rows_bar(self, len(values)) if self.verbose and len(values) > 1 else None
-        progress = None if bar is None else bar.update
-        with full_precision(like), contextlib.nullcontext() if bar is None else bar:
+        shown = self.verbose and len(values) > 1
+        with full_precision(like), rows_bar(self, len(values)) if shown else nullcontext() as bar:
+            progress = None if bar is None else bar.update
             for rows, members, weights in chunks:
                 scores, converged[rows] = pooling.scores(members, weights, progress)
                 result[rows] = as_type(scores, result)

@@ -29,7 +29,7 @@ tune : bool, default=False
     near their untuned values. `X` must come from rows that the members were not trained on.
 learn_cost : bool, default=False
     Estimate how each member's labels relate to the targets from `X` and `y`, with `cost` or
-    `kernel` as the prior. A member with labels of its own then needs neither.
+    `kernel` as the prior. A member whose labels differ from the targets then needs neither.
 verbose : int, default=0
     Above 0, a `transform` or a prediction that takes long shows a progress bar.
 """,
@@ -45,7 +45,7 @@ member_labels_ : list of ndarray
 weights_ : ndarray of shape (n_members,)
     The members' weights, which sum to 1.
 kernels_ : list of skens.transport.Kernel
-    What relates each member's labels to the targets; None where they are the targets.
+    The kernel from each member's labels to the targets; None where they are the targets.
 calibration_ : Bunch or None
     What `tune` fitted. For each member: `floors`, `temperatures` and, on independent scores,
     `offsets`. For the result: a `temperature`, a `bias` for each target, and `confusions` with

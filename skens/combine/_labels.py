@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ def are_positions(labels: Labels | None) -> bool:
     return labels is not None and keys(labels) == keys(range(len(labels)))
 
 
-def is_sorted(labels: Labels) -> bool:
+def is_sorted(labels: Sequence[Any]) -> bool:
     """Whether `labels` are in the order of a scikit-learn classifier's ``classes_``."""
     try:
         return list(labels) == sorted(labels)

@@ -13,7 +13,7 @@ from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.utils import Tags
 
 from skens._compare._members import MemberPredictions, from_estimator
-from skens._compare._metrics import answered, metrics_for, take
+from skens._compare._metrics import answered, metrics_for
 from skens._compare._rows import labels_of, read_rows
 from skens._compare._source import Prediction, Source, take_apart
 from skens._utils._checks import check_positive, preview, suggestion
@@ -132,7 +132,7 @@ class EnsembleSizeDisplay:
 
         def score(prediction: Prediction) -> float:
             kept = answered(prediction, all_targets)
-            subset, targets = take(prediction, kept), all_targets.take(kept)
+            subset, targets = prediction.take(kept), all_targets.take(kept)
             if not kept.any():
                 return np.nan
             if is_builtin:

@@ -291,7 +291,7 @@ def test_a_cost_and_a_similarity_are_told_apart(call):
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_costs_that_are_only_odd_are_taken_at_their_word():
+def test_unusual_but_valid_costs_are_accepted():
     rng = np.random.default_rng(0)
     odd = [-K, 0 * K, 1 - np.eye(4)[::-1], *rng.random((50, 2, 2)), *rng.random((50, 3, 3))]
     for values in odd:
@@ -313,7 +313,7 @@ def test_masked_values_count_as_missing():
         ArithmeticCombiner().fit(np.ma.masked_less(P, 0.01))
 
 
-def test_totals_are_no_label():
+def test_a_column_of_totals_is_not_a_label():
     with pytest.raises(ValueError, match="margins=False"):
         costs.from_confusion(pd.crosstab(Y, Y, margins=True))
 

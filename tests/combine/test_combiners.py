@@ -69,7 +69,7 @@ def test_wasserstein_equals_pot(proba):
 
 @pytest.mark.parametrize("reg", ["auto", 0.02, 1e-3, 1.0])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_few_rows_get_what_they_get_among_many(reg, dtype):
+def test_small_and_large_batches_agree(reg, dtype):
     rng = np.random.default_rng(0)
     many = rng.dirichlet(np.full(6, 0.05), size=(400, 3)).astype(dtype)
     many[0] = np.eye(6)[:3]
@@ -142,7 +142,7 @@ def test_bad_settings_are_named(proba, setting):
         ),
     ],
 )
-def test_a_device_changes_nothing_but_the_place(proba, device):
+def test_the_result_is_the_same_on_any_device(proba, device):
     result = WassersteinCombiner(cost=COST, device=device).fit_transform(proba)
     assert isinstance(result, np.ndarray)
     assert_allclose(result, WassersteinCombiner(cost=COST).fit_transform(proba), atol=1e-12)

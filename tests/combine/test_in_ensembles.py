@@ -21,7 +21,7 @@ def noisy(blobs):
 
 
 @pytest.mark.parametrize("option", ["tune", "learn_cost"])
-def test_an_ensemble_teaches_its_combiner_out_of_fold(noisy, option):
+def test_an_ensemble_fits_its_combiner_out_of_fold(noisy, option):
     X, y = noisy
     combiner = GeometricCombiner(**{option: True})
     expected = make_pipeline(VotingClassifier(MEMBERS, cv=5), combiner).fit(X, y).predict_proba(X)

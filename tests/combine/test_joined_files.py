@@ -29,11 +29,11 @@ TABLE = pd.concat({"a": A, "b": B}, axis=1)
         A[ODD].add_prefix("p(").add_suffix(")_a").join(B.add_prefix("p(").add_suffix(")_b")),
     ],
 )
-def test_a_members_mark_around_its_labels(table):
+def test_labels_with_a_prefix_or_suffix_per_member(table):
     assert_allclose(ArithmeticCombiner().fit_transform(table, Y), (A + B) / 2)
 
 
-def test_marked_names_in_two_orders_need_no_y():
+def test_affixed_names_in_two_orders_need_no_y():
     table = A.add_prefix("a_").join(B[ODD].add_prefix("b_"))
     combiner = ArithmeticCombiner().fit(table)
     assert combiner.score(table, Y) == ArithmeticCombiner().fit(TABLE).score(TABLE, Y)

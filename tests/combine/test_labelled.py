@@ -38,7 +38,7 @@ def test_a_similarity_is_never_taken_for_a_cost(Combiner, named):
     assert_allclose(Combiner(cost={"a": kernel}).fit_transform(named), expected)
 
 
-def test_unnamed_columns_need_their_order_told(Combiner, named):
+def test_unnamed_columns_need_an_explicit_order(Combiner, named):
     X = named.to_numpy()
     with pytest.raises(ValueError, match=r"not sorted.*for_labels"):
         Combiner(cost=[from_mapping(GROUPS), None]).fit(X)
@@ -97,16 +97,16 @@ def test_plans_are_the_optimal_ones_to_the_result(named, reg):
     combiner = WassersteinCombiner(cost={"a": FRAME}, reg=reg, max_iter=5000, tol=1e-10).fit(named)
     result, plans = combiner.transform(named[3:4])[0], combiner.transport_plans(named, 3)
     for name, cost in (("a", FRAME.loc[list(GROUPS)].to_numpy()), ("b", 1 - np.eye(4))):
-        own = named[name].iloc[3]
-        assert (list(plans[name].index), list(plans[name])) == (list(own.index), list(FRAME))
+        member = named[name].iloc[3]
+        assert (list(plans[name].index), list(plans[name])) == (list(member.index), list(FRAME))
         expected = ot.sinkhorn(
-            own.to_numpy(), result, cost * 1.0, reg, numItermax=10**5, warn=False
+            member.to_numpy(), result, cost * 1.0, reg, numItermax=10**5, warn=False
         )
         assert_allclose(plans[name], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("options", [{}, {"reg": 1e-4}, {"classes": list("dcba")}])
-def test_every_plan_ends_in_the_result(table, options):
+def test_the_columns_of_every_plan_sum_to_the_result(table, options):
     table[0, :4] = np.nan
     combiner = WassersteinCombiner(**options).fit(table)
     plans = combiner.transport_plans(table)
@@ -152,7 +152,9 @@ def test_combine_aligns_frames_and_series(named):
     combiner = WassersteinCombiner(cost={"a": FRAME}).fit(named)
     turned = [named[name].iloc[:, ::-1] for name in "ab"]
     assert_allclose(combiner.combine(turned), combiner.transform(named))
-    assert_allclose(combiner.combine([own.iloc[2] for own in turned]), combiner.transform(named)[2])
+    assert_allclose(
+        combiner.combine([member.iloc[2] for member in turned]), combiner.transform(named)[2]
+    )
     with pytest.raises(ValueError, match="was fitted on"):
         combiner.combine([turned[0].rename(columns=str.upper), turned[1]])
 

@@ -79,7 +79,7 @@ print(json.dumps(found))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the caps")
-def test_what_does_not_fit_under_a_cap_is_refused_with_its_size_and_a_way_out():
+def test_allocations_above_a_memory_limit_are_refused_with_size_and_advice():
     run = subprocess.run(
         [sys.executable, "-c", CAPPED], capture_output=True, text=True, timeout=900
     )

@@ -48,14 +48,14 @@ def test_the_barycenter_is_pots_unbalanced_one(X, Y, reg_m):
         cost=cost, reg=0.3, reg_m=reg_m, weights=weights, max_iter=2000, tol=1e-10
     )
     found = combiner.fit(X, Y).transform(X[:3])
-    for row, own in zip(X[:3], found, strict=True):
+    for row, result in zip(X[:3], found, strict=True):
         expected = ot.unbalanced.barycenter_unbalanced(
             row.T, cost.to_numpy(), 0.3, reg_m or 2.0, weights=weights, stopThr=1e-13
         )
-        assert_allclose(own, expected, atol=1e-7)
+        assert_allclose(result, expected, atol=1e-7)
 
 
-def test_probabilities_end_at_one_where_scores_go_on():
+def test_predict_proba_clips_at_one_and_transform_does_not():
     combiner = WassersteinCombiner(multilabel=True, kernel=np.full((2, 1), 3.0))
     X = [[1.0, 1.0]]
     combiner.fit(X)
@@ -75,8 +75,12 @@ def test_outputs_line_up_with_the_columns_of_y(Combiner, X, Y):
     cost, frame = from_cooccurrence(Y, NAMES), pd.DataFrame(Y, columns=NAMES)
     named = pd.concat({at: pd.DataFrame(X[:, at], columns=NAMES) for at in range(3)}, axis=1)
     backwards = from_cooccurrence(frame.iloc[:, ::-1])
-    for table, y, own in [(X, Y, cost), (X, frame, backwards), (named.iloc[:, ::-1], frame, cost)]:
-        combiner = Combiner(cost=own).fit(table, y)
+    for table, y, given in [
+        (X, Y, cost),
+        (X, frame, backwards),
+        (named.iloc[:, ::-1], frame, cost),
+    ]:
+        combiner = Combiner(cost=given).fit(table, y)
         assert list(combiner.classes_) == NAMES
         assert_allclose(combiner.transform(table), expected)
     with pytest.raises(ValueError, match="columns of y could be"):

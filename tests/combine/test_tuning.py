@@ -31,7 +31,7 @@ def loss(combiner, X, y):
 
 
 @pytest.mark.parametrize("Combiner", TUNABLE)
-def test_tuning_mends_overconfidence_zeros_and_a_useless_member(Combiner, y):
+def test_tuning_corrects_overconfidence_zeros_and_a_useless_member(Combiner, y):
     a, b = member(y, 4, 1.5, 1), member(y, 4, 1.2, 2)
     harsh = softmax(4 * np.log(b), axis=1).round(2)
     X = np.hstack([a, harsh, member(y[::-1], 4, 2, 3)])
@@ -69,7 +69,7 @@ def test_tuning_fits_reg_alike_for_sparse_and_dense_costs():
 
 
 @pytest.mark.parametrize("Combiner", TUNABLE)
-def test_a_silent_member_changes_nothing(Combiner, y):
+def test_a_member_without_weight_changes_nothing(Combiner, y):
     X = np.hstack([member(y, 4, 1.5, seed) for seed in (1, 2, 3)])[:100]
     expected = Combiner(tune=True).fit_transform(X[:, :8], y[:100])
     found = Combiner(tune=True, weights=[1, 1, 0]).fit_transform(X, y[:100])
@@ -79,12 +79,12 @@ def test_a_silent_member_changes_nothing(Combiner, y):
 
 
 @pytest.mark.parametrize("option", ["tune", "learn_cost"])
-def test_rows_of_no_weight_teach_nothing(option, y):
+def test_rows_of_weight_zero_are_ignored(option, y):
     X = np.hstack([member(y, 4, 1.5, seed) for seed in (1, 2)])[:200]
     weights = np.arange(200) < 100
     found = [
-        GeometricCombiner(**{option: True}).fit(X, labels, sample_weight=own).transform(X)
-        for labels, own in [
+        GeometricCombiner(**{option: True}).fit(X, labels, sample_weight=weights).transform(X)
+        for labels, weights in [
             (y[:200], weights),
             (np.where(weights, y[:200], 0), weights),
             (np.where(weights, y[:200], 0), None),
