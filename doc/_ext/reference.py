@@ -18,10 +18,12 @@ SECTIONS = {
     "Costs": "skens.costs",
     "Plots": "skens.plot",
     "Files": "skens.io",
+    "Base classes": "skens.base",
     "The solver": "skens.transport",
     "Functions": "skens",  # whatever no package above holds
 }
 HOOKS = re.compile("initialize_|notify|get_(iterator|loss|params_for|metadata_routing)")
+SUBCLASS_HOOKS = {"make_plan", "pool"}  # documented on the base classes only
 
 
 @functools.cache
@@ -38,7 +40,7 @@ def public_objects():
     return found
 
 
-def own_members(cls):
+def documented_members(cls):
     """The documented methods and properties that skens defines, in the class or its bases.
 
     Fitted attributes are left to the class's docstring. Hooks, and what a class only inherits, are
@@ -51,9 +53,10 @@ def own_members(cls):
             ours = str(getattr(value, "__module__", "")).startswith("skens")
             if ours and value.__doc__ and not (name.startswith("_") or name.endswith("_")):
                 names.add(name)
-    example = (
-        cls() if issubclass(cls, BaseEstimator) else cls
-    )  # some methods depend on the strategy
+    if cls.__module__ != "skens.base":
+        names -= SUBCLASS_HOOKS
+    concrete = issubclass(cls, BaseEstimator) and not inspect.isabstract(cls)
+    example = cls() if concrete else cls  # some methods depend on the parameters
     return sorted(name for name in names if hasattr(example, name) and not HOOKS.match(name))
 
 
@@ -67,7 +70,7 @@ def write_pages(app):
         kind = "class" if inspect.isclass(item) else "function"
         page = f"{short}\n{'=' * len(short)}\n\n.. currentmodule:: {module}\n\n"
         page += f".. auto{kind}:: {short}\n"
-        if kind == "class" and (members := own_members(item)):
+        if kind == "class" and (members := documented_members(item)):
             page += f"   :members: {', '.join(members)}\n"
         (folder / f"{name}.rst").write_text(page, "utf-8")
         tables[section] += f"   ~{name}\n"

@@ -5,7 +5,7 @@ Ensembles and combiners convert themselves, in a method `_torch_steps`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -100,7 +100,7 @@ def error_context(place: str) -> Iterator[None]:
 
 
 def _pipeline(pipeline: Pipeline, methods: list[str], *, as_member: bool | None) -> Steps:
-    """All steps transform; the last predicts, unless `as_member` is None."""
+    """All steps transform, but the last one predicts unless `as_member` is None."""
     if type(pipeline) is not Pipeline:
         check_not_overridden(pipeline, methods)
     named = [pair for pair in pipeline.steps if pair[1] not in (None, "passthrough")]
@@ -122,7 +122,7 @@ def _pipeline(pipeline: Pipeline, methods: list[str], *, as_member: bool | None)
     return steps
 
 
-def side_by_side(estimator: BaseEstimator, parts: list[nn.Module]) -> nn.Module:
+def side_by_side(estimator: BaseEstimator, parts: Sequence[nn.Module]) -> nn.Module:
     """The parts side by side, which must all take the same matrix for a table."""
     if len(set().union(*map(encodings, parts))) > 1:
         raise refusal(

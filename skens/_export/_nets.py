@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -25,11 +24,12 @@ from skens._export._parts import (
     laid_out,
     refusal,
 )
-from skens._export._rows import output_of
+from skens._export._rows import call_module
 from skens._training._batches import loader_options
 from skens._training._head import Head
 from skens._training._skorch import deep_copy
 from skens._utils._tensors import Cast, float_type, map_tensors, tensors_in, with_tensors
+from skens._utils._typing import TensorTree
 
 _BEFORE_THE_OUTPUT = ("infer", "evaluation_step", "get_iterator", "get_dataset")
 _INTO_THE_MODULE = "Move that work into the module's forward"
@@ -42,26 +42,26 @@ class Nets(Part):
         super().__init__()
         modules = [_copied_module(net) for net in nets]
         self.stacked = dense_design(modules[0]) is not None
-        self.members: Any = DenseStack(modules) if self.stacked else nn.ModuleList(modules)
+        self.members = DenseStack(modules) if self.stacked else nn.ModuleList(modules)
         self.kinds = getattr(nets[0], "input_kinds_", None)
         self.width = getattr(nets[0], "n_features_in_", None)
         self.encoding = None  # the digest of its encoder, unless that leaves the table as it is
         if hasattr(nets[0], "encoder_") and not (encoder := nets[0].encoder_)._passes_through:
             self.width, self.encoding = len(encoder.get_feature_names_out()), encoder._digest
 
-    def forward(self, X: Any) -> torch.Tensor:
+    def forward(self, X: TensorTree) -> torch.Tensor:
         """Outputs of shape (n_members, n_rows, n_outputs), in the dtype of the next steps."""
         check_width(X, self.width)
         X = self._cast(X)
         if self.stacked:
             return self.widened(self.members(X))
         # Each member gets a copy, since a module may change its input in place.
-        outputs = [output_of(module, map_tensors(torch.clone, X)) for module in self.members]
+        outputs = [call_module(module, map_tensors(torch.clone, X)) for module in self.members]
         rows = tensors_in(X)[0].shape[0]
         # A module that ends in squeeze() has dropped the axis of rows from a batch of one.
         return self.widened(torch.stack([output.reshape(rows, -1) for output in outputs]))
 
-    def _cast(self, X: Any) -> Any:
+    def _cast(self, X: TensorTree) -> TensorTree:
         tensors, dtype = tensors_in(X), float_type(self.members)
         if self.kinds is None:
             return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, X)
@@ -151,7 +151,7 @@ def _members_to_columns(values: torch.Tensor) -> torch.Tensor:
 class _Nonlinearity(nn.Module):
     """One net's own `predict_nonlinearity`, in place of its head."""
 
-    def __init__(self, function: Any, head: Head) -> None:
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor], head: Head) -> None:
         super().__init__()
         self.function, self.head = copy.deepcopy(function), head
 
@@ -176,11 +176,11 @@ class SkorchNet(Part):
         self.binary = isinstance(net, NeuralNetBinaryClassifier)
         self.as_member = as_member
 
-    def forward(self, X: Any) -> torch.Tensor:
+    def forward(self, X: TensorTree) -> torch.Tensor:
         """The net's result; as a classifier in an ensemble, a probability in each column."""
         dtype = float_type(self.module)
         X = map_tensors(lambda x: x.to(dtype if x.is_floating_point() else x.dtype, copy=True), X)
-        values = self.widened(output_of(self.module, X))
+        values = self.widened(call_module(self.module, X))
         rows = tensors_in(X)[0].shape[0]
         if self.binary or not values.ndim:
             values = values.reshape(rows)

@@ -1,6 +1,6 @@
-"""What an exported module is built from.
+"""The building blocks of an exported module.
 
-Three rules keep its graph right. Rows are counted by `shape[0]`, since `len` fixes the batch size.
+Three rules keep the graph right. Rows are counted by `shape[0]`, since `len` fixes the batch size.
 Nothing branches on values. And a number whose last digits matter is a tensor with an axis, since
 the ONNX exporter rounds Python's numbers to float32, and takes a scalar near 0 or 1 for that.
 """
@@ -16,13 +16,14 @@ from torch import nn
 
 from skens._training._skorch import _STOCK_MODULES
 from skens._utils._tensors import float_type, map_tensors, tensors_in
+from skens._utils._typing import TensorTree
 
 
 class Part(nn.Module):
     """A module with constants. It computes in float64, as the estimators do, until `.float()`."""
 
     like: torch.Tensor
-    needs_float64 = False  # even after that
+    needs_float64 = False  # even after `.float()`
 
     def __init__(self, **arrays: Any) -> None:
         super().__init__()
@@ -67,7 +68,7 @@ class Formula(Part):
 class SideBySide(nn.ModuleList):
     """The columns of several modules, for one input."""
 
-    def forward(self, X: Any) -> torch.Tensor:
+    def forward(self, X: TensorTree) -> torch.Tensor:
         """The outputs of all modules, concatenated along the columns."""
         blocks = [part(X) for part in self]
         return torch.cat([x[:, None] if x.ndim == 1 else x for x in blocks], dim=1)
@@ -85,7 +86,7 @@ class Exported(Part):
             for part in parts:
                 part.needs_float64 = True
 
-    def forward(self, X: Any = None, **parts: torch.Tensor) -> torch.Tensor:
+    def forward(self, X: TensorTree = None, **parts: torch.Tensor) -> torch.Tensor:
         """The prediction for a tensor, or for a dict of them, which may be given as keywords."""
         if parts:
             X = parts if X is None else {"X": X, **parts}
@@ -126,7 +127,7 @@ def is_recorded() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def check_width(X: Any, width: int | None) -> None:
+def check_width(X: TensorTree, width: int | None) -> None:
     """Refuse a tensor with other features than `fit` saw, which could be broadcast."""
     if width is None or not isinstance(X, torch.Tensor) or torch.jit.is_tracing():
         return  # TorchScript would warn of the comparison
@@ -137,12 +138,12 @@ def check_width(X: Any, width: int | None) -> None:
         )
 
 
-def refusal(estimator: Any, why: str, fix: str) -> TypeError:
-    """The error for what can't be exported."""
+def refusal(estimator: object, why: str, fix: str) -> TypeError:
+    """The error for an estimator that can't be exported."""
     return TypeError(f"to_torch can't export {type(estimator).__name__}: {why}. {fix}.")
 
 
-def check_not_overridden(estimator: Any, methods: Iterable[str], fix: str = "") -> None:
+def check_not_overridden(estimator: object, methods: Iterable[str], fix: str = "") -> None:
     """Refuse an estimator whose prediction runs code that the module would leave out."""
     for name in methods:
         method = getattr(estimator, name, None)

@@ -1,63 +1,59 @@
-"""Keep the number of rows open while a user's module is recorded as a graph.
+"""Detect a user's module that fixes the batch size while it is recorded as a graph.
 
-Python's `len` can only return an int, which fixes the batch at the example's size, and the ONNX
-exporters let that pass. So while it is recorded, the module finds a `len` that reads the shape.
+Python's `len` must return an int, so only a strict export, which reads the code, can keep `len(x)`
+symbolic. The ONNX exporter would silently accept the example's size.
 """
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx.experimental import symbolic_shapes
+from torch.overrides import TorchFunctionMode
 
-from skens._export._parts import is_recorded
 from skens._training._head import primary
 from skens._utils._tensors import call, tensors_in
+from skens._utils._typing import TensorTree
 from skens._utils._warnings import warn
 
 # The ONNX exporter only narrows the range of a size, which an older torch does not look at.
 _is_fixed = getattr(symbolic_shapes, "has_static_value", symbolic_shapes.is_concrete_int)
 
 
-def output_of(module: nn.Module, X: Any) -> torch.Tensor:
-    """What a member's module makes of X."""
-    if torch.compiler.is_dynamo_compiling() or not is_recorded():  # dynamo has its own `len`
+def call_module(module: nn.Module, X: TensorTree) -> torch.Tensor:
+    """The primary output of a member's module, with a warning if it fixes the batch size."""
+    if torch.compiler.is_dynamo_compiling() or not _is_dynamic(rows := tensors_in(X)[0].shape[0]):
         return primary(call(module, X))
-    rows = tensors_in(X)[0].shape[0]
-    was_open = isinstance(rows, torch.SymInt) and not _is_fixed(rows)
-    with _open_len(module):
+    message = (
+        f"{type(module).__name__}.forward fixes the number of rows at the example's, so the graph "
+        "takes no other. Count rows by x.shape[0] instead of len(x), and neither loop over them "
+        "nor turn the count into an int or float. To keep len(x), export with strict=True."
+    )
+    with _RefuseLen(message) if torch.onnx.is_in_onnx_export() else contextlib.nullcontext():
         output = primary(call(module, X))
-    if was_open and _is_fixed(rows):
-        warn(
-            f"{type(module).__name__}.forward fixes the number of rows at the example's, so "
-            "the graph takes no other. Count rows by x.shape[0], and neither loop over them nor "
-            "turn the count into an int or float."
-        )
+    if _is_fixed(rows):
+        warn(message)
     return output
 
 
-def _len(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+def _is_dynamic(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and not _is_fixed(size)
 
 
-@contextmanager
-def _open_len(module: nn.Module) -> Iterator[None]:
-    owners = {owner for layer in module.modules() for owner in (layer, *type(layer).__mro__)}
-    functions = [f for owner in owners for f in vars(owner).values() if inspect.isfunction(f)]
-    spaces = [
-        space
-        for space in (getattr(inspect.unwrap(f), "__globals__", {}) for f in functions)
-        if "len" not in space and not space.get("__name__", "").startswith("torch.")
-    ]
-    for space in spaces:
-        space["len"] = _len
-    try:
-        yield
-    finally:
-        for space in spaces:
-            space.pop("len", None)
+class _RefuseLen(TorchFunctionMode):
+    """Raises at `len` of a dynamic axis. The ONNX exporter then tries a strict export."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__()
+        self.message = message
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func is torch.Tensor.__len__ and args[0].ndim and _is_dynamic(args[0].shape[0]):
+            raise RuntimeError(self.message)
+        return func(*args, **(kwargs or {}))

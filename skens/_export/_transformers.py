@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 from collections import UserList
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from sklearn import decomposition, preprocessing
+from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_selection import SelectorMixin
 from sklearn.impute import SimpleImputer
+from torch import Tensor
 
 from skens._export._parts import Formula, check_not_overridden, check_width, refusal
 from skens._export._sklearn import affine_module
+
+Limits = tuple[float, ...] | None
 
 _SCALERS = (
     *(preprocessing.StandardScaler, preprocessing.RobustScaler),
     *(preprocessing.MaxAbsScaler, preprocessing.MinMaxScaler),
 )
 _UFUNCS = ("abs", "exp", "expm1", "log", "log1p", "sqrt", "square")  # named alike in torch
-_APART = "Export the steps after it, as with pipeline[1:], and give them its output"
+_ADVICE = "Export the steps after it, as with pipeline[1:], and give them its output"
 
 
-def transformer_module(step: Any) -> Formula:
+def transformer_module(step: BaseEstimator) -> Formula:
     """A fitted step's `transform`. Types must match exactly, since a subclass may do anything."""
     kind = type(step)
     if kind in _SCALERS:
@@ -43,10 +48,10 @@ def transformer_module(step: Any) -> Formula:
     if isinstance(step, SelectorMixin):
         check_not_overridden(step, ["transform", "_transform"])
         return columns_module(step.n_features_in_, step.get_support(indices=True))
-    raise refusal(step, "it is none of the transformers that have a form in torch", _APART)
+    raise refusal(step, "it is none of the transformers that have a form in torch", _ADVICE)
 
 
-def inverse_module(step: Any) -> Formula:
+def inverse_module(step: BaseEstimator) -> Formula:
     """The `inverse_transform` of what transforms a regressor's targets."""
     if type(step) is preprocessing.FunctionTransformer:
         return _function(step, step.inverse_func, step.inv_kw_args)
@@ -73,15 +78,15 @@ def positions(step: ColumnTransformer, columns: Any) -> np.ndarray:
     )
 
 
-def _take(x: torch.Tensor, width: int | None, columns: torch.Tensor) -> torch.Tensor:
+def _take(x: Tensor, width: int | None, columns: Tensor) -> Tensor:
     check_width(x, width)
     return x.index_select(1, columns)
 
 
-def _scaling(scaler: Any) -> tuple[Any, Any, Any]:
+def _scaling(scaler: BaseEstimator) -> tuple[np.ndarray | None, np.ndarray | None, Limits]:
     """What a scaler subtracts, what it divides by, and where it clips; each may be None."""
     shift = None
-    limits: Any = None
+    limits = None
     if type(scaler) is preprocessing.StandardScaler:
         shift, scale = scaler.mean_ if scaler.with_mean else None, scaler.scale_
     elif type(scaler) is preprocessing.RobustScaler:
@@ -95,19 +100,21 @@ def _scaling(scaler: Any) -> tuple[Any, Any, Any]:
     return shift, scale, tuple(map(float, limits)) if clips else None
 
 
-def _scale(x: torch.Tensor, width: int, limits: Any, shift: Any, scale: Any) -> torch.Tensor:
+def _scale(
+    x: Tensor, width: int, limits: Limits, shift: Tensor | None, scale: Tensor | None
+) -> Tensor:
     check_width(x, width)
     x = x if shift is None else x - shift
     x = x if scale is None else x / scale
     return x if limits is None else x.clamp(*limits)
 
 
-def _unscale(y: torch.Tensor, shift: Any, scale: Any) -> torch.Tensor:
+def _unscale(y: Tensor, shift: Tensor | None, scale: Tensor | None) -> Tensor:
     y = y if scale is None else y * scale
     return y if shift is None else y + shift
 
 
-def _projection(step: Any) -> Formula:
+def _projection(step: BaseEstimator) -> Formula:
     axes = step.components_.astype(np.float64)
     if getattr(step, "whiten", False):
         spreads = np.sqrt(step.explained_variance_)
@@ -115,7 +122,7 @@ def _projection(step: Any) -> Formula:
     return affine_module(axes, -axes @ getattr(step, "mean_", np.zeros(axes.shape[1])))
 
 
-def _normalize(x: torch.Tensor, width: int | None, norm: str) -> torch.Tensor:
+def _normalize(x: Tensor, width: int | None, norm: str) -> Tensor:
     check_width(x, width)
     if norm == "l2":
         size = (x * x).sum(1, keepdim=True).sqrt()
@@ -124,44 +131,44 @@ def _normalize(x: torch.Tensor, width: int | None, norm: str) -> torch.Tensor:
     return x / torch.where(size > 0, size, 1.0)
 
 
-def _function(step: Any, function: Any, options: Any) -> Formula:
+def _function(step: BaseEstimator, function: object, options: dict | None) -> Formula:
     if function is None:
         return Formula(_elementwise, "clone")
     names = [name for name in _UFUNCS if function is getattr(np, name)]
     if options or not names:
-        raise refusal(step, f"its function is none of NumPy's {', '.join(_UFUNCS)}", _APART)
+        raise refusal(step, f"its function is none of NumPy's {', '.join(_UFUNCS)}", _ADVICE)
     return Formula(_elementwise, names[0])
 
 
-def _elementwise(x: torch.Tensor, name: str) -> torch.Tensor:
+def _elementwise(x: Tensor, name: str) -> Tensor:
     return getattr(torch, name)(x)
 
 
-def _whole(values: Any) -> bool:
+def _fits_float32(values: Iterable[object]) -> bool:
     """Whether these are numbers that a float32 tensor holds exactly."""
     numbers = pd.Series(list(values), dtype=object).infer_objects().to_numpy()
     return numbers.dtype.kind in "biuf" and bool((numbers.astype(np.float32) == numbers).all())
 
 
-def _encoder(step: Any) -> Formula:
-    if not all(map(_whole, step.categories_)):
-        raise refusal(step, "its categories are no numbers that a float32 tensor holds", _APART)
-    if any(own is not None for own in getattr(step, "infrequent_categories_", ())):
-        raise refusal(step, "it groups infrequent categories", _APART)
+def _encoder(step: BaseEstimator) -> Formula:
+    if not all(map(_fits_float32, step.categories_)):
+        raise refusal(step, "its categories are no numbers that a float32 tensor holds", _ADVICE)
+    if any(group is not None for group in getattr(step, "infrequent_categories_", ())):
+        raise refusal(step, "it groups infrequent categories", _ADVICE)
     sizes = list(map(len, step.categories_))
     columns, kept = np.repeat(np.arange(len(sizes)), sizes), np.ones(sum(sizes), dtype=bool)
     for column, dropped in enumerate(() if step.drop_idx_ is None else step.drop_idx_):
         if dropped is not None:
             kept[sum(sizes[:column]) + dropped] = False
-    values = np.concatenate([own.astype(np.float64) for own in step.categories_])
+    values = np.concatenate([column.astype(np.float64) for column in step.categories_])
     strict = step.handle_unknown == "error"
     arrays = {"columns": columns, "categories": values, "kept": np.flatnonzero(kept)}
     return Formula(_one_hot, len(sizes), strict, **arrays)
 
 
 def _one_hot(
-    x: torch.Tensor, width: int, strict: bool, columns: Any, categories: Any, kept: Any
-) -> torch.Tensor:
+    x: Tensor, width: int, strict: bool, columns: Tensor, categories: Tensor, kept: Tensor
+) -> Tensor:
     hits = (_take(x, width, columns) == categories).to(x.dtype)
     if strict:  # a graph can't raise
         hits = torch.where(hits.sum(1, keepdim=True) < width, torch.nan, hits)
@@ -171,8 +178,8 @@ def _one_hot(
 def _imputer(step: SimpleImputer) -> Formula:
     marker = None if pd.isna(step.missing_values) else step.missing_values
     values = pd.Series(step.statistics_).infer_objects().to_numpy()
-    if values.dtype.kind not in "biuf" or not (marker is None or _whole([marker])):
-        raise refusal(step, "it reads or fills in what a float32 tensor does not hold", _APART)
+    if values.dtype.kind not in "biuf" or not (marker is None or _fits_float32([marker])):
+        raise refusal(step, "it reads or fills in what a float32 tensor does not hold", _ADVICE)
     values = values.astype(np.float64)
     # The names say which columns without any value were dropped, which depends on the release.
     flagged = np.zeros(0, int) if step.indicator_ is None else step.indicator_.features_
@@ -183,7 +190,7 @@ def _imputer(step: SimpleImputer) -> Formula:
     return Formula(_impute, marker=marker, values=values, columns=columns)
 
 
-def _impute(x: torch.Tensor, marker: Any, values: Any, columns: Any) -> torch.Tensor:
+def _impute(x: Tensor, marker: Tensor | None, values: Tensor, columns: Tensor) -> Tensor:
     check_width(x, values.shape[0])
     missing = x.isnan() if marker is None else x == marker
     both = torch.cat([torch.where(missing, values, x), missing.to(x.dtype)], dim=1)

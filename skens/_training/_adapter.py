@@ -20,6 +20,7 @@ from skens._training._divergence import check_finite, warn_if_grown
 from skens._training._head import Head
 from skens._training._interrupts import stoppable_by_callbacks
 from skens._training._jobs import Job
+from skens._training._plan import Schedule
 from skens._training._precision import check_can_mix
 from skens._training._probe import drops_a_lone_row, find_head, find_input_kinds, match_criterion
 from skens._training._skorch import (
@@ -165,7 +166,8 @@ class NetAdapter:
             net.initial_rates_ = [
                 group.get("initial_lr", group.get("lr")) for group in self._groups
             ]
-        self.schedule = self.plan.schedule(batches, self.epochs, net.optimizer_.defaults.get("lr"))
+        lr = net.optimizer_.defaults.get("lr")
+        self.schedule = Schedule.of(self.plan.schedule(batches, self.epochs, lr))
         self.rate_factors = None
         if self.schedule is not None:
             self.rate_factors, self._rates = self.schedule.factors, net.initial_rates_

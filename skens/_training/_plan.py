@@ -10,6 +10,7 @@ import torch
 from skorch import NeuralNet
 
 from skens._training._step import Step
+from skens._utils._typing import ArrayLike
 
 
 class Schedule(NamedTuple):
@@ -18,11 +19,39 @@ class Schedule(NamedTuple):
     factors: np.ndarray  # on each parameter group's own rate; training has this many steps
     keep: Collection[int] = ()  # counted from 1
 
+    @classmethod
+    def of(cls, schedule: ArrayLike | Schedule | None) -> Schedule | None:
+        """Check what `Plan.schedule` returned, and wrap a plain array of factors."""
+        if schedule is None or isinstance(schedule, Schedule):
+            return schedule
+        factors = np.asarray(schedule, dtype=np.float64)
+        if (
+            factors.ndim != 1
+            or not len(factors)
+            or not (np.isfinite(factors) & (factors >= 0)).all()
+        ):
+            raise ValueError(
+                f"The plan's schedule returned {schedule!r:.60}. Return None, or a 1-D array with "
+                "one non-negative factor on the learning rate for each training step."
+            )
+        return cls(factors)
+
 
 class Plan:
-    """Plain training. A strategy overrides what it changes, and both training paths run it."""
+    """How the members of an ensemble are trained: on which rows, by which loss and schedule.
 
-    together: ClassVar[bool] = False  # whether one loss joins the members, on the same batch
+    This class is ordinary training. A strategy overrides what it changes, and returns an instance
+    from :meth:`BaseEnsemble.make_plan`. The same plan runs stacked and one member at a time. It is
+    pickled to reach workers.
+
+    Attributes
+    ----------
+    together : bool, default=False
+        Set this to True on the class if one loss joins the members. They then get the same batches,
+        and `loss` always sees them all on a leading axis.
+    """
+
+    together: ClassVar[bool] = False
     input_gradients: ClassVar[bool] = False  # whether the loss differentiates by the input
     paused_callbacks: ClassVar[tuple[type, ...]] = ()
     # For nets that stop by themselves: whether members hold out "other" rows, the "same", or none.
@@ -47,15 +76,57 @@ class Plan:
         """Look at the training inputs, as the module gets them, before training begins."""
 
     def rows(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The rows that a member trains on, out of those that its validation split leaves."""
+        """Choose the rows that a member trains on.
+
+        Parameters
+        ----------
+        rows : ndarray of shape (n_rows,)
+            Indices of the rows of `X` that are left after the member's validation split.
+        rng : numpy.random.Generator
+            A generator seeded for this member.
+
+        Returns
+        -------
+        ndarray of shape (n_chosen,)
+            Some of `rows`, which may repeat. By default all.
+        """
         return rows
 
     def loss(self, step: Step) -> torch.Tensor:
-        """Each member's loss on a batch; if `together`, the one loss of them all."""
+        """Compute the loss on a training or validation batch.
+
+        Parameters
+        ----------
+        step : Step
+            The batch and the members' output. The loss must depend on nothing else that changes
+            during training, since it may be recorded once and replayed.
+
+        Returns
+        -------
+        torch.Tensor
+            A scalar if `together`. Otherwise one loss for each member, in the shape of
+            ``step.loss(step.output)``, which is the default.
+        """
         return step.loss(step.output)
 
-    def schedule(self, batches: int, epochs: int, lr: float) -> Schedule | None:
-        """The schedule for a net with these settings, or None to leave it to the net."""
+    def schedule(self, batches: int, epochs: int, lr: float) -> ArrayLike | Schedule | None:
+        """Set the learning rate of every training step.
+
+        Parameters
+        ----------
+        batches : int
+            The number of batches in an epoch.
+        epochs : int
+            The net's number of epochs.
+        lr : float
+            The net's learning rate.
+
+        Returns
+        -------
+        ndarray of shape (n_steps,) or None
+            The factor on the learning rate at each step; training runs for that many steps. None,
+            the default, leaves the schedule to the net.
+        """
         return None
 
 

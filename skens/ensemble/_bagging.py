@@ -27,7 +27,8 @@ resample : {"fit", "batch"}, default="fit"
     "fit" keeps one draw for the whole training. "batch" draws with replacement inside each batch
     instead, so that in time a member sees all its rows.
 oob_score : bool, default=False
-    Whether to score each row by the members that neither drew it nor stopped on it.
+    Whether to score each row by the members that used it neither for training nor for early
+    stopping.
 """
 _ATTRIBUTES = """
 estimators_samples_ : list of ndarray

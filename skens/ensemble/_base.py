@@ -32,7 +32,7 @@ from skens._utils._checks import (
 from skens._utils._features import check_input_features
 from skens._utils._interrupt import PartlyFitted, interruptible
 from skens._utils._seeds import draw_seeds
-from skens._utils._typing import ArrayLike, InputLike, PathLike, RandomStateLike
+from skens._utils._typing import ArrayLike, InputLike, Labels, PathLike, RandomStateLike
 from skens._utils._warnings import warn
 from skens.ensemble._aggregation import Aggregation, FinalStep, Mean
 from skens.ensemble._combining import final_step_name, fit_final_step, prepare_final_step
@@ -49,6 +49,7 @@ from skens.ensemble._templates import (
     EstimatorLike,
     Template,
     declared_classes,
+    is_member_list,
     listed_members,
     other_estimators,
     read_templates,
@@ -399,7 +400,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
 
         return self._in_chunks(aligned, X)
 
-    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> np.ndarray:
+    def get_feature_names_out(self, input_features: Labels | None = None) -> np.ndarray:
         """The names of `transform`'s columns, each of the form ``member__label``."""
         columns = Members(self).columns()
         check_input_features(self, input_features)
@@ -408,8 +409,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
     def _in_chunks(self, compute: Callable[[Inputs, Rows], np.ndarray], X: InputLike) -> np.ndarray:
         """The result of `compute(inputs, rows)` for all of X, in bounded working memory."""
         inputs = Inputs.for_fitted(X, self)
-        small = type(X) is np.ndarray and X.dtype.kind in "iuf" and 0 < X.size <= _SMALL_ARRAY_SIZE
-        if small and np.isfinite(X).all():
+        if type(X) is np.ndarray and _is_small_and_finite(X):
             inputs.values = X  # scikit-learn's validation would take as long as the members
         size = max(_MIN_CHUNK_ROWS, _CHUNK_VALUES // (len(self.estimators_) * self._n_outputs))
         if self.verbose:  # small chunks keep the bar moving for large members
@@ -475,7 +475,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
             self.estimator = params.pop("estimator")
         top_level, names = self.get_params(deep=False), listed_members(self.estimator)
         replaced = {name: params.pop(name) for name in names if name in params.keys() - top_level}
-        if replaced:
+        if replaced and is_member_list(self.estimator):
             self.estimator = [(name, replaced.get(name, each)) for name, each in self.estimator]
         holders = {**top_level, **listed_members(self.estimator), **params}
         for key in params:
@@ -522,6 +522,10 @@ def _allows_nan(given: EstimatorLike) -> bool:
     if isinstance(given, BaseEstimator):
         return bool(get_tags(given).input_tags.allow_nan)
     return given is None or given is MLP or given is SoftTree or given == "drop"
+
+
+def _is_small_and_finite(X: np.ndarray) -> bool:
+    return X.dtype.kind in "iuf" and 0 < X.size <= _SMALL_ARRAY_SIZE and bool(np.isfinite(X).all())
 
 
 def _warm_start_copy(ensemble: BaseEnsemble) -> BaseEnsemble | None:

@@ -24,7 +24,7 @@ from skens.ensemble._aggregation import BoostedSum, as_scores, staged_prediction
 from skens.ensemble._context import FitContext
 from skens.ensemble._devices import check_one_device
 from skens.ensemble._members import ByFold, Members
-from skens.ensemble._stopping import EarlyStopping, uses_absolute_error, validation_split
+from skens.ensemble._stopping import uses_absolute_error, validation_loss, validation_split
 from skens.ensemble._tasks import EnsembleClassifier
 from skens.nets import NetRegressor
 
@@ -142,13 +142,19 @@ class Boosting(AdditiveEnsemble):
         nets: Iterable[NeuralNet] = itertools.chain(kept, stages)
         if self.n_iter_no_change is not None:
             fit.rows[None], rows = validation_split(data, self.validation_fraction, self._seed)
-            stopping = EarlyStopping(data, rows, net, self.n_iter_no_change, self.tol)
-            nets, judged = itertools.tee(nets)
-            for values in staged_predictions(judged, data.inputs, rows, self):
-                if stopping.should_stop(values) and len(stopping.losses) >= len(kept):
+            nets, validated = itertools.tee(nets)
+            losses: list[float] = []
+            best_count = 1
+            for count, values in enumerate(
+                staged_predictions(validated, data.inputs, rows, self), 1
+            ):
+                losses.append(validation_loss(values, data, rows, net))
+                if losses[-1] < losses[best_count - 1] * (1 - self.tol):
+                    best_count = count
+                if count - best_count >= self.n_iter_no_change and count >= len(kept):
                     break
-            self.validation_loss_ = stopping.losses
-            nets = itertools.islice(nets, max(len(kept), stopping.best_count))
+            self.validation_loss_ = losses
+            nets = itertools.islice(nets, max(len(kept), best_count))
         fitted[None] = dict(enumerate(map(Result, nets)))
 
     def _train_further(self, fit: FitContext, fitted: ByFold) -> None:

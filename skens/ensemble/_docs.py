@@ -14,7 +14,7 @@ from skens._utils._docs import Class
 _NET = """
 estimator : skorch net or torch module (class or instance), optional
     What the members are made from. By default an MLP that takes a raw table, is sized from the
-    data, and stops by itself.
+    data, and uses early stopping.
 """
 _COUNT = """
 n_estimators : int, default=10
@@ -70,7 +70,7 @@ n_jobs : int, optional
 random_state : int or RandomState, optional
     Seeds every member. By default the net's own `random_state`, if it has one.
 checkpoint_dir : str or Path, optional
-    A folder in which `fit` keeps its state after each epoch. The same `fit`, called again, goes on
+    A folder in which `fit` keeps its state after each epoch. The same `fit`, called again, resumes
     from there; one with other data or settings is refused.
 verbose : int, default=0
     1 shows one bar for the whole fit, and one for a long prediction. 2 prints each net's log in
@@ -86,7 +86,7 @@ fallback_reason_ : str or None
 encoder_ : TableEncoder
     The encoder that the members share, if they encode their input.
 oof_score_ : float
-    If the members stop by themselves: the accuracy or R² on the rows that they held out.
+    If the members use early stopping: the accuracy or R² on the rows that they held out.
 n_features_in_ : int
     The length of the second axis of `X`, if it has one.
 feature_names_in_ : ndarray of shape (n_features_in_,)

@@ -47,7 +47,8 @@ def choose_folds(
 def make_folds(cv: CVLike, data: Data) -> list[Fold]:
     """The folds, which must hold out each row exactly once."""
     stratified = data.task == "multiclass"
-    if isinstance(cv, str) or (is_number(cv) and not (is_number(cv, integer=True) and cv > 1)):
+    is_count = isinstance(cv, int | np.integer) and cv > 1
+    if isinstance(cv, str) or (is_number(cv) and not is_count):
         raise ValueError(
             f"cv={cv!r} is not valid. Set cv to a number of folds of at least 2, a scikit-learn "
             "splitter, or a list of (train, test) indices."
@@ -55,7 +56,7 @@ def make_folds(cv: CVLike, data: Data) -> list[Fold]:
     source, rows = data.inputs.source, np.arange(len(data))
     X = source if hasattr(source, "shape") else rows
     try:
-        if is_number(cv) and data.groups is not None:
+        if is_count and data.groups is not None:
             splitter = group_splitter(cv, stratified, None)
         else:
             cv_copy = copy.deepcopy(cv) if hasattr(cv, "split") else cv  # it may hold an RNG

@@ -27,7 +27,7 @@ def keep_trained_members(ensemble: BaseEstimator, fit: FitContext) -> str | None
                 results = dict(enumerate(map(Result, nets), len(found[fold])))
         found[fold] |= results
     # The fold with the most members decides which are kept. Folds that lack any are left out.
-    indices = sorted(max((found[fold] for fold in found if trained[fold]), key=len))
+    indices = max((sorted(found[fold]) for fold in found if trained[fold]), key=len)
     complete = [fold for fold in found if found[fold].keys() >= set(indices)]
     ensemble._kept_folds = kept_folds and [kept_folds[fold] for fold in complete]
     named = indices if fit.templates[0].listed else range(len(indices))

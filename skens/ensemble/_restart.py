@@ -30,7 +30,7 @@ def check_reinitialize(reinitialize: Reinitialize) -> None:
         )
 
 
-def shared_start(estimator: BaseEstimator | None) -> str | None:
+def _why_same_weights(estimator: BaseEstimator | None) -> str | None:
     """Why copies of an estimator start from the same weights, or None if they don't."""
     if not isinstance(estimator, NeuralNet):
         return None
@@ -47,7 +47,7 @@ def shared_start(estimator: BaseEstimator | None) -> str | None:
 
 def warn_if_alike(estimator: BaseEstimator | None) -> None:
     """Warn that copies of a net start from the same weights, if they do."""
-    if cause := shared_start(estimator):
+    if cause := _why_same_weights(estimator):
         warn(
             f"{cause}, so all members start from the same weights. Set reinitialize=True to draw "
             "new ones for each, a list of name patterns to draw those of some layers, or False to "
@@ -63,12 +63,12 @@ class Restart(NamedTuple):
 
     @classmethod
     def of(cls, reinitialize: Reinitialize, estimator: BaseEstimator | None) -> Restart | None:
-        """The restart that a value of `reinitialize` asks for."""
+        """The reset that a value of `reinitialize` asks for, or None."""
         if not reinitialize:
             return None
         patterns = "*" if reinitialize is True else reinitialize
         patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
-        return cls(patterns, shared=shared_start(estimator) is not None)
+        return cls(patterns, shared=_why_same_weights(estimator) is not None)
 
     def __call__(self, module: nn.Module) -> None:
         """Reset the matching weights of `module`, and leave the others as they are."""
@@ -86,14 +86,14 @@ class Restart(NamedTuple):
                 )
             chosen |= matched
         before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
-        for layer in reversed(list(module.modules())):  # a parent may have rules for its children
+        for layer in reversed(list(module.modules())):  # a parent may reset its children
             reset = getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", None))
             if callable(reset):
                 reset()
         with torch.no_grad():
             for name in tensors.keys() - chosen:
                 tensors[name].copy_(before[name])
-        stuck = [
+        unchanged = [
             name
             for name, weights in module.named_parameters()
             if name in chosen
@@ -106,8 +106,8 @@ class Restart(NamedTuple):
                 f"reinitialize draws new values for {preview(frozen)}, which are frozen and so "
                 "stay random. To keep them, set reinitialize to the layers that train."
             )
-        if stuck and self.shared:
+        if unchanged and self.shared:
             warn(
-                f"reinitialize can't reset {preview(stuck)}, so all members start with the same "
+                f"reinitialize can't reset {preview(unchanged)}, so all members start with the same "
                 "values there. Give the module as a class, or give it a reset_parameters method."
             )

@@ -8,10 +8,11 @@ import os
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 
 from skens._data._data import Data
@@ -20,19 +21,20 @@ from skens._training._checkpoints import SUFFIX, WAY_OUT, Folder
 from skens._training._skorch import deep_copy
 from skens._utils._files import PARTIAL, replacing
 from skens._utils._seeds import seeded
+from skens._utils._typing import PathLike
 from skens._utils._version import __version__
-from skens.ensemble._fingerprint import IDLE, fingerprint
+from skens.ensemble._fingerprint import IGNORED, fingerprint
 from skens.ensemble._restart import Restart
 from skens.ensemble._templates import is_member_list
 
 _MANIFEST = "skens-fit.json"
-_FREE_TO_CHANGE = (*IDLE, "checkpoint_dir", "warm_start")
-_FITTED_AGAIN = ("combiner", "final_estimator")
-_MOST_NAMED = 5
-Described = dict[str, list[Any]]  # by name: a digest, and the value as text if that is short
+_FREE_TO_CHANGE = (*IGNORED, "checkpoint_dir", "warm_start")
+_ALWAYS_REFITTED = ("combiner", "final_estimator")
+_MAX_LISTED = 5
+Described = dict[str, list[str | None]]  # by name: a digest, and the value as text if that is short
 
 
-def check_checkpoint_dir(path: Any) -> None:
+def check_checkpoint_dir(path: PathLike | None) -> None:
     """Require None, or a path at which a folder is or can be."""
     if path is None:
         return
@@ -42,24 +44,26 @@ def check_checkpoint_dir(path: Any) -> None:
         )
 
 
-def open_checkpoints(ensemble: Any, data: Data, seed: int, earlier: Any) -> tuple[Folder, int]:
+def open_checkpoints(
+    ensemble: BaseEstimator, data: Data, seed: int, earlier: BaseEstimator | None
+) -> tuple[Folder, int]:
     """The folder for this fit, and its seed: that of the fit that it resumes, if there is one."""
     path = Path(ensemble.checkpoint_dir).expanduser().absolute()
     # A warm start is a fit of its own, so that a script of several fits can be run again.
     prefix = "" if earlier is None else f"after{len(earlier._names)}-"
     manifest = path / f"{prefix}{_MANIFEST}"
-    described = {name: _described(value) for name, value in _what_counts(ensemble, data)}
+    described = {name: _describe(value) for name, value in _fit_inputs(ensemble, data)}
     if earlier is not None:
         modules = [getattr(member, "module_", None) for member in earlier.estimators_]
         states = [module and module.state_dict() for module in modules]
         described["the members that warm_start keeps"] = [fingerprint(states), None]
     try:
         path.mkdir(parents=True, exist_ok=True)
-        for draft in path.glob(f".*{SUFFIX}.*{PARTIAL}"):  # which a kill has left
+        for draft in path.glob(f".*{SUFFIX}.*{PARTIAL}"):  # left by a killed process
             draft.unlink(missing_ok=True)
         if any(path.glob(f"{prefix}[0-9]*-member*{SUFFIX}")):
             seed = _resumed_seed(manifest, described)
-        else:  # a fit that ended before its first checkpoint binds the folder to nothing
+        else:  # no checkpoint was written, so any fit may take the folder over
             for stale in path.glob(f"{prefix}[0-9]*-shares{SUFFIX}"):
                 stale.unlink()
             with replacing(manifest) as file:
@@ -89,25 +93,25 @@ def _resumed_seed(manifest: Path, now: Described) -> int:
         if old[0] != new[0]
     ]
     if changes:
-        more = f", and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
+        more = f", and {len(changes) - _MAX_LISTED} more" * (len(changes) > _MAX_LISTED)
         instance = any(name.endswith(("estimator differs", "module differs")) for name in changes)
         hint = " A module instance counts with the weights that reinitialize leaves." * instance
         raise ValueError(
-            f"{folder} holds another fit: {'; '.join(changes[:_MOST_NAMED])}{more}.{hint} To "
+            f"{folder} holds another fit: {'; '.join(changes[:_MAX_LISTED])}{more}.{hint} To "
             f"resume, give the same data and settings. {WAY_OUT} Each fit of a search or a "
             "cross-validation would need its own."
         )
     return seed
 
 
-def _described(value: Any) -> list[Any]:
+def _describe(value: object) -> list[str | None]:
     plain = value is None or isinstance(value, int | float | str | np.generic)
     text = value.__name__ if isinstance(value, type) else repr(value) if plain else None
     return [fingerprint(value), text]
 
 
-def _what_counts(ensemble: Any, data: Data) -> Iterator[tuple[str, Any]]:
-    """All that the members depend on, by name."""
+def _fit_inputs(ensemble: BaseEstimator, data: Data) -> Iterator[tuple[str, object]]:
+    """Everything that the trained members depend on, by name."""
     yield "the ensemble", type(ensemble)
     X = data.inputs.source
     yield "X", (column_names(X), _column_digests(X)) if is_frame(X) else X
@@ -115,9 +119,9 @@ def _what_counts(ensemble: Any, data: Data) -> Iterator[tuple[str, Any]]:
     yield "sample_weight (with class_weight)", data.weights
     yield "groups", data.groups
     restart = Restart.of(ensemble.reinitialize, None)
-    for name, value in _settings(ensemble, ""):
+    for name, value in _parameters(ensemble, ""):
         if name.endswith("random_state") and isinstance(value, np.random.RandomState):
-            value = type(value)  # it has moved on, and the folder keeps the seed that it gave
+            value = type(value)  # its state has advanced, and the folder stores the drawn seed
         elif isinstance(value, FrozenEstimator):
             value = type(value)  # a member that is not trained
         elif isinstance(value, torch.nn.Module) and restart and "criterion" not in name:
@@ -131,24 +135,22 @@ def _what_counts(ensemble: Any, data: Data) -> Iterator[tuple[str, Any]]:
         yield f"the version of {package}", version(package)
 
 
-def _column_digests(frame: Any) -> list[str]:
-    from pandas.util import hash_pandas_object
-
-    hashes = (hash_pandas_object(column, index=False) for column in columns(frame))
+def _column_digests(frame: pd.DataFrame) -> list[str]:
+    hashes = (pd.util.hash_pandas_object(column, index=False) for column in columns(frame))
     return [fingerprint(each.to_numpy()) for each in hashes]
 
 
-def _settings(estimator: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+def _parameters(estimator: BaseEstimator, prefix: str) -> Iterator[tuple[str, object]]:
     params = estimator.get_params(deep=False)
     if is_member_list(listed := params.get("estimator")):
         params |= {"estimator": " ".join(name for name, _ in listed), **dict(listed)}
     for name, value in params.items():
         if name in _FREE_TO_CHANGE or name.startswith("_") or name.endswith("_"):
             continue
-        if name in _FITTED_AGAIN and not prefix:
+        if name in _ALWAYS_REFITTED and not prefix:
             continue
         if hasattr(value, "fit") and not isinstance(value, type | FrozenEstimator):
             yield f"{prefix}{name}", type(value)
-            yield from _settings(value, f"{prefix}{name}__")
+            yield from _parameters(value, f"{prefix}{name}__")
         else:
             yield f"{prefix}{name}", value

@@ -1,4 +1,4 @@
-"""Boosting's early stopping."""
+"""The validation rows and loss of boosting's early stopping."""
 
 from __future__ import annotations
 
@@ -35,32 +35,16 @@ def validation_split(data: Data, share: float, seed: int) -> tuple[np.ndarray, n
     return np.sort(rows[sides[0]]), np.sort(rows[sides[1]])
 
 
-class EarlyStopping:
-    """Tracks the loss on the validation rows after each member."""
-
-    def __init__(
-        self, data: Data, rows: np.ndarray, net: NeuralNet, patience: int, tol: float
-    ) -> None:
-        self._patience, self._tol = patience, tol
-        self._task, self._y = data.task, data.y[rows]
-        self._weights = None if data.weights is None else data.weights[rows]
-        self._power = 1 if uses_absolute_error(net) else 2
-        self.losses: list[float] = []
-        self.best_count = 0
-
-    def should_stop(self, predictions: np.ndarray) -> bool:
-        """Record the loss after one more member, and return whether patience has run out."""
-        self.losses.append(float(np.average(self._row_losses(predictions), weights=self._weights)))
-        best = self.losses[self.best_count - 1]
-        if not self.best_count or self.losses[-1] < best * (1 - self._tol):
-            self.best_count = len(self.losses)
-        return len(self.losses) - self.best_count >= self._patience
-
-    def _row_losses(self, predictions: np.ndarray) -> np.ndarray:
-        if self._task == "regression":
-            return (np.abs(predictions - self._y) ** self._power).mean(axis=1)
-        if self._task == "multilabel":
-            right = np.where(self._y == 1, predictions, 1 - predictions)
+def validation_loss(predictions: np.ndarray, data: Data, rows: np.ndarray, net: NeuralNet) -> float:
+    """The log loss, or the squared or absolute error, of the predictions for `rows`."""
+    y = data.y[rows]
+    if data.task == "regression":
+        losses = np.abs(predictions - y) ** (1 if uses_absolute_error(net) else 2)
+    else:
+        if data.task == "multilabel":
+            likelihood = np.where(y == 1, predictions, 1 - predictions)
         else:
-            right = np.take_along_axis(predictions, self._y[:, None], axis=1)
-        return -np.log(right.clip(np.finfo(np.float64).tiny)).mean(axis=1)
+            likelihood = np.take_along_axis(predictions, y[:, None], axis=1)
+        losses = -np.log(likelihood.clip(np.finfo(np.float64).tiny))
+    weights = None if data.weights is None else data.weights[rows]
+    return float(np.average(losses.mean(axis=1), weights=weights))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier, is_regressor
@@ -40,7 +40,7 @@ class Template(NamedTuple):
         return isinstance(self.estimator, FrozenEstimator)
 
 
-def is_member_list(estimator: EstimatorLike) -> bool:
+def is_member_list(estimator: object) -> TypeGuard[Sequence[tuple[str, BaseEstimator]]]:
     """Whether `estimator` is a well-formed list of (name, estimator)."""
     return isinstance(estimator, list | tuple) and all(
         isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str)
@@ -48,7 +48,7 @@ def is_member_list(estimator: EstimatorLike) -> bool:
     )
 
 
-def listed_members(estimator: EstimatorLike) -> dict[str, MemberLike]:
+def listed_members(estimator: EstimatorLike) -> dict[str, BaseEstimator]:
     """The members by name if `estimator` is a list of them, and else an empty dict."""
     return dict(estimator) if is_member_list(estimator) else {}
 

@@ -21,7 +21,7 @@ from skens._training._skorch import overridden
 from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
 from skens.combine._base import BaseCombiner
-from skens.ensemble._aggregation import FinalStep, Mean
+from skens.ensemble._aggregation import FinalStep
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._devices import Devices
 from skens.ensemble._members import Members, Rows
@@ -96,7 +96,7 @@ def variances(ensemble: BaseEnsemble, X: InputLike) -> tuple[np.ndarray, Bunch]:
             "sum. Use VotingRegressor(NetRegressor(distribution='normal')), for example."
         )
     compute = _mixture_moments if pools_predictions(ensemble) else _final_estimator_moments
-    moments = ensemble._in_chunks(functools.partial(compute, ensemble._aggregation()), X)
+    moments = ensemble._in_chunks(functools.partial(compute, Members(ensemble)), X)
     if pools_predictions(ensemble) and not any(map(_gives_variance, ensemble.estimators_)):
         warn(
             f"No member of this {whom} gives a variance, so its spread is only their disagreement "
@@ -107,9 +107,9 @@ def variances(ensemble: BaseEnsemble, X: InputLike) -> tuple[np.ndarray, Bunch]:
     return mean, _parts(aleatoric, epistemic)
 
 
-def _mixture_moments(aggregation: Mean, inputs: Inputs, rows: Rows) -> np.ndarray:
+def _mixture_moments(members: Members, inputs: Inputs, rows: Rows) -> np.ndarray:
     """The prediction, the noise variance and the variance of the means, side by side."""
-    members, width = aggregation.members, aggregation.members.n_outputs
+    aggregation, width = members.ensemble._aggregation(), members.n_outputs
 
     def unstacked(estimator: BaseEstimator) -> np.ndarray:
         if _gives_variance(estimator):
@@ -127,17 +127,17 @@ def _mixture_moments(aggregation: Mean, inputs: Inputs, rows: Rows) -> np.ndarra
     return np.hstack([mean, aleatoric, epistemic])
 
 
-def _final_estimator_moments(aggregation: FinalStep, inputs: Inputs, rows: Rows) -> np.ndarray:
+def _final_estimator_moments(members: Members, inputs: Inputs, rows: Rows) -> np.ndarray:
     """The same three parts in stacking, of which the last is zero."""
-    name = type(aggregation.step).__name__
-    if not _gives_variance(aggregation.step):
+    final = members.ensemble.final_estimator_
+    name = type(final).__name__
+    if not _gives_variance(final):
         raise ValueError(
             f"return_std=True asks the final estimator, but this {name} gives no standard "
             "deviation. Set final_estimator to one that does, such as BayesianRidge()."
         )
-    table = Inputs(aggregation.transform(inputs, rows), name)
-    moments = _moments(aggregation.step, table, None, None)
-    return np.pad(moments, ((0, 0), (0, aggregation.members.n_outputs)))
+    table = Inputs(np.hstack(members.predict(inputs, rows)), name)
+    return np.pad(_moments(final, table, None, None), ((0, 0), (0, members.n_outputs)))
 
 
 def _gives_variance(model: BaseEstimator) -> bool:

@@ -29,7 +29,7 @@ class TabularModule(nn.Module):
 
     def _features(self, X: torch.Tensor | None, parts: dict[str, torch.Tensor]) -> torch.Tensor:
         parts = parts if X is None else {**parts, "X": X}
-        columns = [parts[key].reshape(len(parts[key]), -1) for key in sorted(parts)]
+        columns = [parts[key].reshape(parts[key].shape[0], -1) for key in sorted(parts)]
         features = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
         features = features.to(self.input_shift.dtype)
         if (embedding := getattr(self, "input_embedding", None)) is not None:

@@ -118,7 +118,7 @@ def test_every_parameter_is_checked_and_the_earlier_fit_stays(cls, blobs, untrai
         ({"predict_nonlinearity": "softmax"}, "predict_nonlinearity='softmax'"),
     ],
 )
-def test_a_nets_further_options(blobs, untrained, wrap, options, message):
+def test_invalid_net_options_are_refused(blobs, untrained, wrap, options, message):
     untrained()
     with pytest.raises((TypeError, ValueError), match=message):
         wrap(NetClassifier(**options)).fit(*blobs)
@@ -142,7 +142,7 @@ def test_what_skorch_takes_is_not_refused(blobs, options):
     assert VotingClassifier(classifier(**options), 2).fit(*blobs).score(*blobs) > 0.9
 
 
-def test_sorted_targets_are_no_divergence(plane):
+def test_sorted_targets_are_not_mistaken_for_divergence(plane):
     y = np.r_[np.zeros(32), np.full(88, 30.0)]
     net = regressor(iterator_train__shuffle=False, lr=1e-4)
     member = skens.VotingRegressor(net, 1).fit(plane[0], y).estimators_[0]
@@ -254,7 +254,7 @@ def test_parts_that_the_default_module_would_misread(blobs):
         {"estimator": [("net", classifier()), ("linear", LogisticRegression(C=-1))]},
     ],
 )
-def test_other_estimators_object_before_the_nets_train(blobs, untrained, options):
+def test_invalid_sklearn_parameters_raise_before_the_nets_train(blobs, untrained, options):
     untrained()
     with pytest.raises(ValueError, match="'C' parameter"):
         VotingClassifier(**{"estimator": classifier(), **options}).fit(*blobs)

@@ -93,7 +93,7 @@ def test_seeds(case):
     assert not np.allclose(case.output(case.fit(net=net, random_state=1)), first)
 
 
-def test_workers_change_nothing(case):
+def test_n_jobs_does_not_change_the_result(case):
     net = (
         {}
         if "Snapshot" in case.cls.__name__
@@ -106,7 +106,7 @@ def test_workers_change_nothing(case):
         assert_allclose(member.history[:6, "event_lr"], np.repeat([0.03, 0.003, 0.0003], 2))
 
 
-def test_copies_train_on_by_themselves(case):
+def test_copies_train_independently(case):
     ensemble = case.fit()
     before = case.output(ensemble)
     for twin in (copy.deepcopy(ensemble), pickle.loads(pickle.dumps(ensemble))):
@@ -166,8 +166,8 @@ def test_a_module_instance(case):
     still = {"lr": 1e-12}
 
     def kept(ensemble, layer):
-        own = [getattr(net.module_, layer).weight for net in ensemble.estimators_]
-        return [torch.allclose(weights, start[f"{layer}.weight"]) for weights in own]
+        found = [getattr(net.module_, layer).weight for net in ensemble.estimators_]
+        return [torch.allclose(weights, start[f"{layer}.weight"]) for weights in found]
 
     if case.one_net:
         assert all(kept(case.fit(module, still), "out"))

@@ -247,7 +247,7 @@ def test_settings_that_the_members_cannot_act_on_warn(blobs):
         skens.FusionClassifier(tempered, 2).fit(X, y)
 
 
-def test_a_count_that_a_list_overrules_warns(named):
+def test_n_estimators_with_a_list_warns(named):
     with pytest.warns(UserWarning, match="n_estimators=5 has no effect"):
         VotingClassifier([("a", LogisticRegression())], 5).fit(*named)
 

@@ -53,7 +53,7 @@ class OnBackbone(nn.Module):
         return self.head(self.backbone(x))
 
 
-def test_a_backbone_is_neither_shared_nor_lost_without_a_word(blobs):
+def test_a_backbone_is_neither_shared_nor_silently_lost(blobs):
     net = classifier(OnBackbone, module__backbone=Net().requires_grad_(False), max_epochs=1)
     with pytest.warns(UserWarning, match="module__backbone is an instance"):
         VotingClassifier(net, 2).fit(*blobs)

@@ -135,8 +135,8 @@ def test_boostings_targets_and_sum(blobs, plane, name, soft):
         seen = seen + 0.5 * output if soft else torch.tensor(total)
         assert_allclose(stage, softmax(total, axis=1) if classifies else total[:, 0])
     assert_allclose((fitted.predict_proba if classifies else fitted.predict)(X), stage)
-    for module, own, member in zip(modules, losses, fitted.estimators_, strict=True):
-        assert_one_sgd_step(module, sum(losses) if soft else own, member)
+    for module, loss, member in zip(modules, losses, fitted.estimators_, strict=True):
+        assert_one_sgd_step(module, sum(losses) if soft else loss, member)
 
 
 def test_boosted_members_of_our_net_add_up_in_the_units_of_y(plane):
@@ -150,7 +150,7 @@ def test_boosted_members_of_our_net_add_up_in_the_units_of_y(plane):
 
 
 @pytest.mark.parametrize("loader", [{}, {"iterator_train__num_workers": 0}])
-def test_finished_members_are_run_in_evaluation_mode(plane, loader):
+def test_fixed_members_are_run_in_evaluation_mode(plane, loader):
     X, y = plane
     layers = {"module__middle": lambda: nn.Sequential(batch_norm(), nn.Dropout(0.5))}
     net = regressor(
@@ -242,7 +242,7 @@ def test_more_snapshots_than_steps(blobs):
 
 
 @pytest.mark.parametrize("callback", [LRScheduler("StepLR", step_size=1), EarlyStopping()])
-def test_a_callback_that_fights_the_snapshots_is_refused(blobs, callback):
+def test_snapshots_refuse_a_scheduler_or_early_stopping(blobs, callback):
     with pytest.raises(ValueError, match=f"the callback {type(callback).__name__}"):
         skens.SnapshotEnsembleClassifier(classifier(callbacks=[callback]), 2).fit(*blobs)
 
@@ -277,8 +277,8 @@ def bag(**options):
     ensemble = skens.BaggingClassifier(net, 6, random_state=0, **options).fit(X, y)
     recorders = [recorder_of(member) for member in ensemble.estimators_]
     numbers = [
-        [[x[:, 0].long().numpy() for x, _ in batches] for batches in (own.batches_, own.valid_)]
-        for own in recorders
+        [[x[:, 0].long().numpy() for x, _ in batches] for batches in (each.batches_, each.valid_)]
+        for each in recorders
     ]
     return ensemble, numbers
 
@@ -370,7 +370,7 @@ def test_stacking_never_sees_a_members_own_training_row(refit):
     assert (ensemble.transform(X) > 0.1).all()
 
 
-def test_stacking_keeps_groups_together_and_learns_whom_to_trust():
+def test_stacking_keeps_groups_together_and_favours_the_better_member():
     rng = np.random.default_rng(0)
     groups = np.tile(np.arange(40), 5)
     X = rng.normal(size=(40, 1))[groups]

@@ -87,7 +87,7 @@ def test_the_90_percent_interval_covers_known_varying_noise():
 
 
 @pytest.mark.parametrize("cls", ENSEMBLES)
-def test_the_method_exists_where_members_stand_alone(cls, plane):
+def test_predict_uncertainty_exists_where_predictions_are_averaged(cls, plane):
     assert hasattr(cls(), "predict_uncertainty") != cls.__name__.startswith(JOINED)
     if not cls.__name__.startswith(JOINED):
         with pytest.raises(NotFittedError):
@@ -103,7 +103,7 @@ def test_variances_under_each_strategy(cls, plane):
 
 
 @pytest.mark.parametrize("cls", [c for c in REGRESSORS if c not in alone(REGRESSORS)])
-def test_other_strategies_say_what_they_lack(cls, plane):
+def test_other_strategies_refuse_return_std(cls, plane):
     if cls is StackingRegressor:
         ensemble, message = cls(normal(), 2, cv=2), "LinearRegression gives no standard deviation"
     else:
@@ -227,7 +227,7 @@ def test_a_frozen_combiners_weights_go_by_name(blobs):
     check_entropies(ensemble, blobs[0], proba, [7, 2, 1])
 
 
-def test_members_that_agree_leave_nothing_epistemic(blobs):
+def test_members_that_agree_have_no_epistemic_uncertainty(blobs):
     parts = VotingClassifier(GaussianNB(), 7).fit(*blobs).predict_uncertainty(blobs[0])
     assert ((parts.epistemic >= 0) & (parts.epistemic < 1e-12)).all()
 
@@ -256,5 +256,5 @@ def test_the_entropies_of_several_labels_add_up(blobs):
     ensemble = VotingClassifier(NetClassifier(max_epochs=2), 3).fit(X, X[:, :4] > 0)
     parts = ensemble.predict_uncertainty(X)
     assert_allclose(parts.total, bernoulli.entropy(ensemble.predict_proba(X)).sum(axis=1))
-    own = bernoulli.entropy(ensemble.predict_members(X)).sum(axis=2)
-    assert_allclose(parts.aleatoric, own.mean(axis=1))
+    entropies = bernoulli.entropy(ensemble.predict_members(X)).sum(axis=2)
+    assert_allclose(parts.aleatoric, entropies.mean(axis=1))

@@ -80,6 +80,6 @@ def check_onnx(estimator, X, tolerance=1e-5, example_rows=3, table=None):
     for rows in (slice(None), slice(1)):
         given = tensors(X, rows)
         parts = given.values() if isinstance(given, dict) else [given]
-        feed = {own.name: x.numpy() for own, x in zip(session.get_inputs(), parts, strict=True)}
+        feed = {node.name: x.numpy() for node, x in zip(session.get_inputs(), parts, strict=True)}
         assert_close(session.run(None, feed)[0], expected[rows], tolerance)
     return model

@@ -25,17 +25,33 @@ class Counting(nn.Module):
         return x
 
 
+class Reshaping(Counting):
+    def forward(self, x):
+        return self.layers[1](self.layers[0](x.view(x.shape[0], -1)))
+
+
 class Looping(Counting):
     def forward(self, x):
         return super().forward(torch.stack([2 * row for row in x]))
 
 
-def test_len_leaves_the_rows_open(blobs):
+def test_len_keeps_the_batch_size_dynamic_in_a_strict_export_and_in_onnx(blobs):
     ensemble = fitted(VotingClassifier, small(module=Counting), *blobs)
-    check_graph(ensemble, blobs[0])
     check_graph(ensemble, blobs[0], strict=True)
     check_onnx(ensemble, blobs[0])
     assert "len" not in globals()
+
+
+def test_len_warns_where_it_fixes_the_batch_size(blobs):
+    module = fitted(VotingClassifier, small(module=Counting), *blobs).to_torch()
+    example, shapes = (tensors(blobs[0], slice(3)),), ({0: torch.export.Dim.AUTO},)
+    with pytest.warns(UserWarning, match=r"Counting.forward fixes.*x.shape\[0\].*strict=True"):
+        torch.export.export(module, example, dynamic_shapes=shapes, strict=False)
+    pytest.importorskip("onnx")
+    with warnings.catch_warnings(record=True) as caught:  # with torch's own deprecations
+        warnings.simplefilter("always")
+        torch.onnx.export(module, example, io.BytesIO(), dynamo=False)
+    assert any("tensor.shape[0]" in str(each.message) for each in caught)
 
 
 def test_a_module_that_fixes_the_rows_is_named(blobs):
@@ -48,10 +64,10 @@ def test_a_module_that_fixes_the_rows_is_named(blobs):
         warnings.simplefilter("always")
         shapes = ({0: torch.export.Dim("rows")},)
         torch.onnx.export(module, example, dynamic_shapes=shapes, dynamo=True, verbose=False)
-    assert any("fixes the number of rows" in str(own.message) for own in caught)
+    assert any("fixes the number of rows" in str(each.message) for each in caught)
 
 
-@pytest.mark.parametrize("options", [{}, {"module": Counting}, {"module": SoftTree}])
+@pytest.mark.parametrize("options", [{}, {"module": Reshaping}, {"module": SoftTree}])
 def test_the_torchscript_exporter(options, blobs):
     runtime, (X, y) = pytest.importorskip("onnxruntime"), blobs
     combiner = WassersteinCombiner(max_iter=12, tol=1.0)

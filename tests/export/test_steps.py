@@ -26,7 +26,7 @@ def frame(blobs):
 
 
 def split(*parts, **options):
-    return ColumnTransformer([(f"part{at}", *own) for at, own in enumerate(parts)], **options)
+    return ColumnTransformer([(f"part{at}", *part) for at, part in enumerate(parts)], **options)
 
 
 STEPS = [
