@@ -124,19 +124,20 @@ class Program:
         return False
 
 
-def merge(programs: Sequence[Program]) -> Program:
-    """One program for all members, in which dropout may have a tuple of probabilities."""
+def merge(programs: Sequence[Program]) -> Program | None:
+    """One program for all members, or None if they differ in more than dropout probabilities."""
     first, operations = programs[0], []
-    differ = NotStackableError("the members' modules run different operations")
+    if len(set(programs)) == 1:
+        return first
     if len({(len(program.operations), program.output) for program in programs}) > 1:
-        raise differ
+        return None
     for calls in zip(*(program.operations for program in programs), strict=True):
         if all(call.function is F.dropout for call in calls):
             p = tuple(call.kwargs["p"] for call in calls)
             shared = {"p": p if len(set(p)) > 1 else p[0]}
             calls = tuple(call._replace(kwargs={**call.kwargs, **shared}) for call in calls)
         if any(call[:4] != calls[0][:4] for call in calls):
-            raise differ
+            return None
         views = {pair for call in calls for pair in call.views}
         operations.append(calls[0]._replace(views=tuple(views)))
     return Program(operations, first.output, first.n_tensors, first.placeholders)

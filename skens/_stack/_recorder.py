@@ -7,6 +7,8 @@ member would take alone. Whatever would need a tensor's values is refused.
 from __future__ import annotations
 
 import gc
+import pickle
+import random
 import weakref
 from collections.abc import Hashable
 
@@ -17,7 +19,6 @@ from torch import nn
 from skens._stack._program import NotStackableError, Program, make_placeholder
 from skens._stack._recording import Node, Recording, autocast_state
 from skens._stack._state import ModuleState
-from skens._utils._seeds import generator_states
 from skens._utils._tensors import call, tensors_in, with_tensors
 from skens._utils._typing import TensorTree
 
@@ -40,8 +41,8 @@ class Recorder:
             for layer in self.state.layers
         )
         self._training: bool | None = None
-        self._roots: dict[Hashable, Node] = {}
-        self._static_programs: dict[Hashable, Program] = {}
+        self._recorded: dict[Hashable, tuple[Node, Program]] = {}  # by the form of the input
+        self.varies = False  # whether two calls on the same input may run different operations
 
     def record(self, X: TensorTree, training: bool) -> Program:
         """The program for one member's part of `X`, whose tensors have a member axis.
@@ -54,24 +55,17 @@ class Recorder:
             *(X if isinstance(X, dict) else ()),
             *[(x.shape[1:], x.dtype, x.requires_grad) for x in tensors],
         )
-        if form in self._static_programs:
-            return self._static_programs[form]
-        if form in self._roots:
-            return self._record(self._roots[form], X, training)
-        if len(self._roots) >= _MAX_INPUT_FORMS:
-            self._roots.clear()
-            self._static_programs.clear()
-        root, before = Node([make_placeholder(x[0]) for x in tensors]), generator_states("cpu")
+        if form in self._recorded:
+            root, first = self._recorded[form]
+            program = self._record(root, X, training) if self.state.has_user_code else first
+            self.varies |= program is not first
+            return program
+        if len(self._recorded) >= _MAX_INPUT_FORMS:
+            self._recorded.clear()
+        root, before = Node([make_placeholder(x[0]) for x in tensors]), _random_states()
         program = self._record(root, X, training)
-        after = generator_states("cpu")
-        if not self.state.has_user_code:
-            self._static_programs[form] = program
-        elif before[0] != after[0] or not all(map(np.array_equal, before[1], after[1])):
-            raise NotStackableError(
-                "the module draws from Python's or NumPy's random generator, so all members of a "
-                "stack would get the same numbers"
-            )
-        self._roots[form] = root
+        self.varies |= _random_states() != before
+        self._recorded[form] = root, program
         return program
 
     def _record(self, root: Node, X: TensorTree, training: bool, *, again: bool = False) -> Program:
@@ -105,7 +99,9 @@ class Recorder:
             if recording.error is not None:  # whatever the module has made of it
                 raise recording.error
         if changed:
-            raise NotStackableError("the module's forward changes attributes that are not buffers")
+            raise NotStackableError(
+                "the module's forward changes attributes, other than a buffer in place"
+            )
         value = recording.values.get(id(output[0] if isinstance(output, tuple) else output))
         if value is None:
             raise NotStackableError("the module's output does not come from torch's functions")
@@ -123,3 +119,8 @@ class Recorder:
         if alive:
             raise NotStackableError("the module keeps a tensor after its forward pass")
         return Program(recording.operations, output, len(self.state.tensors), placeholders)
+
+
+def _random_states() -> bytes:
+    """The states of the global generators of Python and NumPy, whose draws torch can't see."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from skens._stack._chain import Chain
-from skens._stack._execute import Executor
+from skens._stack._kernels import BranchingKernel, Kernel, ProgramKernel
 from skens._stack._program import NotStackableError, Program, merge
 from skens._stack._recorder import Recorder
 from skens._stack._state import has_global_hooks, has_hooks
@@ -17,25 +16,6 @@ from skens._utils._tensors import map_tensors, tensors_in
 from skens._utils._typing import TensorTree
 
 _MAX_KERNELS = 256
-
-
-class Kernel:
-    """A program for one batch, ready to run on the modules' stacked `tensors`."""
-
-    def __init__(self, program: Program, tensors: list[Tensor]) -> None:
-        self.program, self._tensors = program, tensors
-        self.chain, self.executor = Chain.of(program, tensors), Executor(program)
-        self.written = [index for index in program.written if index < len(tensors)]
-
-    def __call__(self, X: TensorTree) -> Tensor:
-        """The output of shape (members, rows, ...), for inputs of such a shape."""
-        inputs = tensors_in(X)
-        if self.chain is not None:
-            return self.chain(inputs[0])
-        for position, x in enumerate(inputs):
-            if len(self._tensors) + position in self.program.written:  # members may share it
-                inputs[position] = x.clone(memory_format=torch.contiguous_format)
-        return self.executor([*self._tensors, *inputs])
 
 
 class Stack:
@@ -54,9 +34,9 @@ class Stack:
         ]
         # Modules that are equal in all their attributes run the same operations.
         variants = {recorder.state.numbers: recorder for recorder in reversed(recorders)}
-        self._recorders = list(variants.values())
-        self._variant_of = [list(variants).index(each.state.numbers) for each in recorders]
-        for recorder in self._recorders:
+        self._variants = list(variants.values())
+        self._recorders = [variants[recorder.state.numbers] for recorder in recorders]
+        for recorder in self._variants:
             recorder.state.save()
         self._kernels: dict[tuple[Program, ...], Kernel] = {}
         self._saved: dict[int, Tensor] = {}
@@ -64,21 +44,36 @@ class Stack:
 
     def record(self, X: TensorTree, *, training: bool) -> Kernel:
         """What runs the modules on the batch `X`, whose tensors have a member axis."""
-        programs = tuple(recorder.record(X, training) for recorder in self._recorders)
-        if (kernel := self._kernels.get(programs)) is None:
-            if len(self._kernels) >= _MAX_KERNELS:
-                self._kernels.clear()
-            program = (
-                merge([programs[i] for i in self._variant_of]) if programs[1:] else programs[0]
-            )
-            kernel = self._kernels[programs] = Kernel(program, self.tensors)
-            if any(len({id(m[i]) for m in self._members}) < len(self) for i in kernel.written):
-                raise NotStackableError("the members change a tensor that they share")
-            self._changing.update(kernel.written)
+        recorded = {recorder: recorder.record(X, training) for recorder in self._variants}
+        if self.varies:  # as with a branch on a random number, which each member draws for itself
+            programs = [recorded.pop(r, None) or r.record(X, training) for r in self._recorders]
+        else:
+            programs = [recorded[recorder] for recorder in self._recorders]
+        kernel = self._kernels.get(tuple(programs)) or self._new_kernel(programs)
         for index in kernel.written:
             if index not in self._saved:
                 self._saved[index] = self.tensors[index].detach().clone()
         return kernel
+
+    def _new_kernel(self, programs: list[Program]) -> Kernel:
+        if len(self._kernels) >= _MAX_KERNELS:
+            self._kernels.clear()
+        program = merge(programs)
+        kernel = (
+            ProgramKernel(program, self.tensors)
+            if program
+            else BranchingKernel(programs, self.tensors)
+        )
+        if any(len({id(m[i]) for m in self._members}) < len(self) for i in kernel.written):
+            raise NotStackableError("the members change a tensor that they share")
+        self._changing.update(kernel.written)
+        self._kernels[tuple(programs)] = kernel
+        return kernel
+
+    @property
+    def varies(self) -> bool:
+        """Whether a module may run other operations on the same input next time."""
+        return any(recorder.varies for recorder in self._variants)
 
     def __len__(self) -> int:
         return len(self._members)
@@ -153,12 +148,12 @@ def try_training(recorders: Sequence[Recorder], X: TensorTree) -> Trial:
         saved.setdefault(_address(tensor), tensor.nbytes)
         return tensor.detach()
 
-    executor = stack.record(X, training=True).executor
+    kernel = stack.record(X, training=True)
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        output = executor([*stack.tensors, *tensors_in(X)])
+        output = kernel.with_autograd(X)
     if not output.requires_grad:
         raise NotStackableError("the module has no weights to train")
     output.sum().backward()
     with torch.no_grad():
         stack.record(X, training=False)(X)
-    return Trial(sum(saved.values()) // (len(stack) * n_rows), executor.uses_vmap)
+    return Trial(sum(saved.values()) // (len(stack) * n_rows), kernel.uses_vmap)

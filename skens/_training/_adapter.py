@@ -69,7 +69,7 @@ class NetAdapter:
             check_positive("batch_size", size, integer=True, also=[-1, *[None] * bool(loaded)])
 
         rows = np.arange(len(data)) if job.rows is None else job.rows
-        stops = self._is_ours and self.plan.hold_out is not None and net._stops_by_itself()
+        stops = self._is_ours and self.plan._hold_out is not None and net._stops_by_itself()
         with seeded(derive(seed if split_seed is None else split_seed, _SPLIT)):
             fold, rng = job.hold_out or Fold(seed), draw_generator(seed)
             sides = make_batches(net, data, rows, self.plan, rng, fold, stops=stops)
@@ -90,7 +90,7 @@ class NetAdapter:
                 net.check_data(self._X, self._y)
             self._all_callbacks = net.callbacks_
             self.callbacks = self._useful_callbacks()
-            self.plan.check(net)
+            self.plan._check(net)
             check_can_mix(net, self.precision)
             self._check_monitors()
             self.notify("on_train_begin", X=self._X, y=self._y)
@@ -156,7 +156,7 @@ class NetAdapter:
                     f"{self.name} has a set of {len(batches.rows)} rows, and drop_last=True drops "
                     "them all. Lower batch_size, or set drop_last=False."
                 )
-        self.plan.observe(self.training.all_inputs)
+        self.plan._observe(self.training.all_inputs)
 
     def _start_schedule(self) -> None:
         net, batches = self.net, len(self.training)
@@ -187,7 +187,7 @@ class NetAdapter:
         return [
             (name, callback)
             for name, callback in self._all_callbacks
-            if not isinstance(callback, self.plan.paused_callbacks)
+            if not isinstance(callback, self.plan._paused_callbacks)
             and not (type(callback) is PrintLog and callback.sink is print and not net.verbose)
             and not (unscored and name == "valid_acc")
         ]
@@ -342,7 +342,7 @@ class NetAdapter:
 
         The module then gets a copy, which it may change in place.
         """
-        if not (training and self.plan.input_gradients):
+        if not (training and self.plan._input_gradients):
             return batch, batch.X
         X = map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()), batch.X)
         return batch._replace(X=X), map_tensors(torch.clone, X)

@@ -107,5 +107,5 @@ def _step_with_plan(
             f"The step of {type(net).__name__} does not call self.get_loss, so neither the "
             "strategy's loss nor sample_weight can reach it. Compute the loss with get_loss."
         )
-    changed = steps[0].prediction is not steps[0].output
-    return {**result, "y_pred": steps[0].prediction} if changed else result
+    changed = steps[0]._prediction is not steps[0].output
+    return {**result, "y_pred": steps[0]._prediction} if changed else result

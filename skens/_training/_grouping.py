@@ -114,21 +114,13 @@ def _difference(structure: dict[str, Hashable], other: dict[str, Hashable] | Non
 
 
 def _stacks(members: Sequence[NetAdapter], *, must_stack: bool) -> list[Group]:
-    """The stacks that members of one structure make; none for those that must run one by one."""
+    """The stacks that members of one structure make; none if they must run one by one."""
     trial = _try(members)
     if isinstance(trial, Trial):
         return _split(members, trial, must_stack=must_stack)
-    variants = group_by(members, lambda member: member.recorder.state.numbers)
-    if len(variants) == 1 or members[0].plan.together:
-        variants = []
     for member in members:
         member.fallback_reason = trial
-    groups = []
-    for variant in (each for each in variants if len(each) > 1):
-        for member in variant:
-            member.fallback_reason = None
-        groups += _stacks(variant, must_stack=must_stack)
-    return groups
+    return []
 
 
 def _try(members: Sequence[NetAdapter]) -> Trial | str:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
 from skorch import NeuralNet
 
 from skens._training._step import Step
-from skens._utils._typing import ArrayLike
+from skens._utils._typing import ArrayLike, TensorTree
 
 
 class Schedule(NamedTuple):
@@ -52,27 +52,28 @@ class Plan:
     """
 
     together: ClassVar[bool] = False
-    input_gradients: ClassVar[bool] = False  # whether the loss differentiates by the input
-    paused_callbacks: ClassVar[tuple[type, ...]] = ()
-    # For nets that stop by themselves: whether members hold out "other" rows, the "same", or none.
-    hold_out: ClassVar[Literal["other", "same"] | None] = "other"
-    resample_batches: bool = False  # whether each batch is drawn anew from its own rows
+    # The private attributes and methods are further hooks, for skens's own strategies.
+    _input_gradients: ClassVar[bool] = False  # whether the loss differentiates by the input
+    _paused_callbacks: ClassVar[tuple[type, ...]] = ()
+    # With built-in early stopping: whether members hold out "other" rows, the "same", or none.
+    _hold_out: ClassVar[Literal["other", "same"] | None] = "other"
+    _resample_batches: bool = False  # whether each batch is drawn anew from its own rows
 
     @property
-    def least_rows(self) -> int:
+    def _min_rows(self) -> int:
         """The number of rows that `rows` must be given, which a hold-out may not go below."""
         return 1
 
     @property
-    def suits_any_estimator(self) -> bool:
+    def _suits_any_estimator(self) -> bool:
         """Whether the plan chooses only rows, so that an estimator's own `fit` can run it."""
         plain = type(self).loss is Plan.loss and type(self).schedule is Plan.schedule
-        return plain and not self.resample_batches
+        return plain and not self._resample_batches
 
-    def check(self, net: NeuralNet) -> None:
-        """Refuse an initialised net whose settings fight this plan."""
+    def _check(self, net: NeuralNet) -> None:
+        """Raise if the settings of an initialized net conflict with this plan."""
 
-    def observe(self, all_inputs: Callable[[], Iterator[Any]]) -> None:
+    def _observe(self, all_inputs: Callable[[], Iterator[TensorTree]]) -> None:
         """Look at the training inputs, as the module gets them, before training begins."""
 
     def rows(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -98,8 +99,7 @@ class Plan:
         Parameters
         ----------
         step : Step
-            The batch and the members' output. The loss must depend on nothing else that changes
-            during training, since it may be recorded once and replayed.
+            The batch and the members' output.
 
         Returns
         -------

@@ -50,7 +50,7 @@ def make_batches(
     """
     whole = as_dataset(net, data)
     sides = split_off(data, rows, fold) if stops and not net.train_split else None
-    if sides is not None and len(sides[0]) >= plan.least_rows:
+    if sides is not None and len(sides[0]) >= plan._min_rows:
         train, valid = (subset(whole, side) for side in sides)
     else:
         train, valid = _split(net, data, whole, rows, fold.number)
@@ -67,7 +67,7 @@ def make_batches(
         training = _batches(net, data, whole, drawn, training=True)
         if isinstance(training, LoaderBatches):
             training.sampled_rows = _sampled_rows(net, data, rows, kept)
-    training.resample = plan.resample_batches
+    training.resample = plan._resample_batches
     if valid is None:
         return training, None
     if (held_out := _rows_in(valid, whole)) is None:

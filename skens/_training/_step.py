@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from skorch import NeuralNet
@@ -16,6 +15,7 @@ from skens._training._batches import Batch
 from skens._training._head import Head
 from skens._training._skorch import overridden, scale_targets, temporarily
 from skens._utils._tensors import map_tensors
+from skens._utils._typing import TensorTree
 
 # Criteria that judge each row alone, so that one call can serve all members.
 _ROWWISE = (
@@ -32,19 +32,35 @@ _ROWWISE = (
     nn.PoissonNLLLoss,
     nn.SmoothL1Loss,
 )
-Outputs = tuple[torch.Tensor, Sequence[tuple[Any, ...] | None]]  # and each member's other outputs
+Weights = torch.Tensor | None
+# The members' first outputs, and for each member its other outputs if the module returns a tuple.
+Outputs = tuple[torch.Tensor, Sequence[tuple[TensorTree, ...] | None]]
 
 
-def split_output(output: Any) -> Outputs:
+def split_output(output: TensorTree) -> Outputs:
     """One member's prediction, and whatever else its module returned."""
     return (output[0], [output[1:]]) if isinstance(output, tuple) else (output, [None])
 
 
 class Step:
-    """A batch, and the output of the members for it.
+    """A batch and the members' output for it, as :meth:`Plan.loss` is given them.
 
-    With several `nets`, or if `stacked`, tensors have a leading axis of members, and so has each
-    loss. Members that train together share `X`, which then has none.
+    Only skens makes a `Step`. If the plan trains the members `together`, every tensor but `X` has a
+    leading member axis. Otherwise all have that axis when the members are stacked, and none has it
+    when they train one by one, so index from the last axis.
+
+    Attributes
+    ----------
+    X : torch.Tensor or dict of torch.Tensor
+        The input of the modules.
+    y : torch.Tensor of shape ([n_members,] n_rows, ...)
+        The targets, in the form that the net's criterion takes.
+    weights : torch.Tensor of shape ([n_members,] n_rows) or None
+        The row weights from `sample_weight` and `class_weight`.
+    output : torch.Tensor of shape ([n_members,] n_rows, ...)
+        The modules' output for `X`.
+    training : bool
+        False on a validation batch.
     """
 
     def __init__(
@@ -53,17 +69,17 @@ class Step:
         head: Head,
         batch: Batch,
         outputs: Outputs,
-        forward: Callable[[Any], Outputs],
+        forward: Callable[[TensorTree], Outputs],
         *,
         training: bool,
         stacked: bool = False,
         shared: bool = False,
         same_loss: bool = False,
     ) -> None:
-        self.head, self.training = head, training
-        self.X, self.y, self.weights, self.rows = batch
+        self._head, self.training = head, training
+        self.X, self.y, self.weights, self._rows = batch
         self.output, self._extras = outputs
-        self.prediction = self.output  # what scoring callbacks are shown; a loss may replace it
+        self._prediction = self.output  # what scoring callbacks are shown; a loss may replace it
         self._nets, self._forward, self._stacked, self._shared = nets, forward, stacked, shared
         self._same_loss = same_loss
         if shared:
@@ -74,30 +90,30 @@ class Step:
 
     @property
     def scores(self) -> torch.Tensor:
-        """The members' logits, or a regressor's values, on a last axis."""
-        return self.head.scores(self.output)
+        """`output` as logits, or as a regressor's values, with the outputs on the last axis."""
+        return self._head.scores(self.output)
 
-    def forward(self, X: Any) -> torch.Tensor:
-        """The members' output for another input."""
+    def forward(self, X: TensorTree) -> torch.Tensor:
+        """The modules' output for another input of the shape of `X`."""
         output, self._extras = self._forward(X)
         return output
 
-    def to_scores(self, values: torch.Tensor) -> torch.Tensor:
+    def _to_scores(self, values: torch.Tensor) -> torch.Tensor:
         """Values in the units of `y` as scores, which differ where the net scales its targets."""
         net = self._nets[0]
         scaled = hasattr(net, "target_scale_")
         return scale_targets(net, values) if scaled else values.to(self.output)
 
     def loss(self, output: torch.Tensor) -> torch.Tensor:
-        """The net's own loss for `output`, with the rows' weights."""
+        """Each member's loss for `output`, by its net's criterion and with the row weights."""
         return self._loss(output, self.weights, summed=False)
 
     def squared_error(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The mean squared error over rows and outputs, with the rows' weights."""
+        """Each member's mean squared error over rows and outputs, with the row weights."""
         errors = (scores - targets).square().mean(-1)
         return (errors if self.weights is None else errors * self.weights).mean(-1)
 
-    def descent(self, scores: torch.Tensor) -> torch.Tensor:
+    def _negative_gradient(self, scores: torch.Tensor) -> torch.Tensor:
         """The negative gradient of each row's loss at `scores`.
 
         It is y - F for the squared error, and onehot(y) - softmax(F) for the cross-entropy. If
@@ -109,21 +125,21 @@ class Step:
         linked = scores.requires_grad and not isinstance(criterion, nn.MultiMarginLoss)
         with torch.enable_grad():
             scores = scores if linked else scores.detach().requires_grad_()
-            loss = self._loss(self.head.output(scores), None, summed=summable).sum()
+            loss = self._loss(self._head.output(scores), None, summed=summable).sum()
             (gradient,) = torch.autograd.grad(loss, scores, retain_graph=True, create_graph=linked)
         if not summable and getattr(criterion, "reduction", None) != "sum":
             rows, outputs = scores.shape[-2:]
-            gradient = gradient * (rows if self.head.task == "multiclass" else rows * outputs)
+            gradient = gradient * (rows if self._head.task == "multiclass" else rows * outputs)
         return gradient.to(self.output) * (-0.5 if isinstance(criterion, nn.MSELoss) else -1.0)
 
-    def penalties(self) -> torch.Tensor | float:
+    def _penalties(self) -> torch.Tensor | float:
         """Zero, with the gradient of whatever the net's own `get_loss` adds to its criterion."""
         if not (self.training and overridden(self._nets[0], ["get_loss"])):
             return 0.0
         loss = self._loss(self.output.detach(), None, summed=False)
         return loss - loss.detach()
 
-    def _loss(self, output: torch.Tensor, weights: Any, *, summed: bool) -> torch.Tensor:
+    def _loss(self, output: torch.Tensor, weights: Weights, *, summed: bool) -> torch.Tensor:
         lead = self._nets[0]
         if not self._stacked:
             return self._member_loss(0, output, self.X, self.y, weights, summed)
@@ -137,12 +153,18 @@ class Step:
             X = self.X if self._shared else map_tensors(pick, self.X)
             y, row_weights = map_tensors(_contiguous_copy, map_tensors(pick, (self.y, weights)))
             losses.append(self._member_loss(index, member_output, X, y, row_weights, summed))
-        if output is self.prediction and any(each._version for each in outputs):
-            self.prediction = torch.stack(outputs)  # as scorers would see it in skorch's loop
+        if output is self._prediction and any(each._version for each in outputs):
+            self._prediction = torch.stack(outputs)  # as scorers would see it in skorch's loop
         return torch.stack(losses)
 
     def _member_loss(
-        self, index: int, output: torch.Tensor, X: Any, y: Any, weights: Any, summed: bool
+        self,
+        index: int,
+        output: torch.Tensor,
+        X: TensorTree,
+        y: TensorTree,
+        weights: Weights,
+        summed: bool,
     ) -> torch.Tensor:
         extras = self._extras[index] if index < len(self._extras) else None
         plain = weights is None and not summed
@@ -178,11 +200,18 @@ def takes_one_output(net: NeuralNet) -> bool:
     return type(net.criterion_) in _ROWWISE and not overridden(net, ["get_loss"])
 
 
-def _reduces(criterion: Any) -> bool:
+def _reduces(criterion: object) -> bool:
     return getattr(criterion, "reduction", None) in ("mean", "sum", "batchmean")
 
 
-def _get_loss(net: NeuralNet, y_pred: Any, y: Any, X: Any, training: bool, reduce: Any) -> Any:
+def _get_loss(
+    net: NeuralNet,
+    y_pred: TensorTree,
+    y: TensorTree,
+    X: TensorTree,
+    training: bool,
+    reduce: Callable[..., torch.Tensor] | None,
+) -> torch.Tensor:
     """The net's own loss, with `reduce` in place of its criterion's reduction."""
     get_loss = type(net).get_loss  # the instance's is the strategy's, during a step
     if reduce is None:
@@ -192,7 +221,9 @@ def _get_loss(net: NeuralNet, y_pred: Any, y: Any, X: Any, training: bool, reduc
         raise _weights_error(criterion)
     reduction, calls = criterion.reduction, []
 
-    def hook(criterion: nn.Module, arguments: tuple[Any, ...], losses: Any) -> torch.Tensor:
+    def hook(
+        criterion: nn.Module, arguments: tuple[TensorTree, ...], losses: torch.Tensor
+    ) -> torch.Tensor:
         calls.append(True)
         return reduce(criterion, reduction, arguments[-1], losses)
 
@@ -203,7 +234,7 @@ def _get_loss(net: NeuralNet, y_pred: Any, y: Any, X: Any, training: bool, reduc
     return loss
 
 
-def _weights_error(criterion: Any) -> ValueError:
+def _weights_error(criterion: object) -> ValueError:
     return ValueError(
         f"sample_weight and class_weight need a loss for each row, which the net's "
         f"criterion={type(criterion).__name__} does not give. Use a criterion that honours "
@@ -215,9 +246,9 @@ def _reduce(
     rows: tuple[int, ...],
     weights: torch.Tensor | None,
     summed: bool,
-    criterion: Any,
+    criterion: nn.Module,
     reduction: str,
-    y: Any,
+    y: torch.Tensor,
     losses: torch.Tensor,
 ) -> torch.Tensor:
     """Reduce over the last axis of `rows` as `reduction` would, with a weight on each row."""
@@ -230,8 +261,11 @@ def _reduce(
         return table.reshape(losses.shape)
     if summed or reduction == "sum":
         return table.sum(-1)
-    by_class = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and not y.is_floating_point()
-    if by_class and (criterion.weight is not None or criterion.ignore_index >= 0):
+    if (
+        isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss)
+        and not y.is_floating_point()
+        and (criterion.weight is not None or criterion.ignore_index >= 0)
+    ):
         # These divide by the class weights of the rows that they don't ignore.
         shares = 1.0 if criterion.weight is None else criterion.weight[y]
         return table.sum(-1) / ((y != criterion.ignore_index) * shares).reshape(rows).sum(-1)

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from skens._stack._kernels import Kernel
 from skens._stack._links import cross_entropy
 from skens._stack._program import NotStackableError
-from skens._stack._stack import Kernel, Stack
+from skens._stack._stack import Stack
 from skens._training._adapter import NetAdapter
 from skens._training._batches import Batch
 from skens._training._graphs import GraphRunner
@@ -86,7 +87,7 @@ class Steps(ABC):
             same_loss=self._same_loss,
         )
         loss = self.lead.plan.loss(step)
-        return loss, Outcome(loss.detach().expand(len(self.nets)), step.prediction.detach())
+        return loss, Outcome(loss.detach().expand(len(self.nets)), step._prediction.detach())
 
 
 class StackedSteps(Steps):
@@ -108,7 +109,7 @@ class StackedSteps(Steps):
                 self._optimizer.read_settings()
                 self.settings_may_differ = False
             kernel = self._record(self.lead.prepare(batch, training=self.training)[0].X)
-            if self._graphs is None:
+            if self._graphs is None or self._stack.varies:
                 outcome = self._compute_gradients(kernel, batch)
             else:
                 compute = functools.partial(self._compute_gradients, kernel)

@@ -42,12 +42,12 @@ class FixedMembers:
         device = step.output.device
         if not self.nets:
             return torch.zeros((), dtype=torch.float64, device=device)
-        if step.rows is None:  # the inputs may be augmented, or come from elsewhere
+        if step._rows is None:  # the inputs may be augmented, or come from elsewhere
             return torch.stack([_scores(net, step) for net in self.nets]).sum(0)
         for net in self.nets[self._n_summed :]:
             self._total = self._total.to(device) + self._all_scores(net).to(device)
             self._n_summed += 1
-        return self._total[torch.from_numpy(step.rows).to(device)]
+        return self._total[torch.from_numpy(step._rows).to(device)]
 
     def _all_scores(self, net: NeuralNet) -> torch.Tensor:
         scores = predict_scores(net, self._inputs, self._rows)

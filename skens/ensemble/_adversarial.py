@@ -33,9 +33,9 @@ class _AdversarialPlan(Plan):
     clip: bool | tuple[float, float]
     bounds: dict[int, Bounds] = field(default_factory=dict)  # by index of the input tensor
 
-    input_gradients = True
+    _input_gradients = True
 
-    def observe(self, all_inputs: Callable[[], Iterator[TensorTree]]) -> None:
+    def _observe(self, all_inputs: Callable[[], Iterator[TensorTree]]) -> None:
         if self.bounds:  # an earlier member has seen them
             return
         for X in all_inputs():

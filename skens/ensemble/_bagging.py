@@ -50,10 +50,10 @@ oob_prediction_ : ndarray of the shape of y
 class _BaggingPlan(Plan):
     size: float
     replace: bool
-    resample_batches: bool
+    _resample_batches: bool
 
     @property
-    def least_rows(self) -> int:
+    def _min_rows(self) -> int:
         return int(self.size) if is_number(self.size, integer=True) and not self.replace else 1
 
     def rows(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -58,17 +58,17 @@ class BoostingPlan(Plan):
     rate: float
     fixed: FixedMembers = field(init=False)  # set before training
 
-    hold_out = "same"  # on any other rows, the members before it have fitted the noise
+    _hold_out = "same"  # on any other rows, the members before it have fitted the noise
 
     def fixed_sum(self, step: Step) -> torch.Tensor:
         """F₀ plus the fixed members, as the step's scores."""
-        init = as_scores(self.init, step.head).to(step.output.device)
-        total = step.to_scores(init + self.rate * self.fixed.total(step))
+        init = as_scores(self.init, step._head).to(step.output.device)
+        total = step._to_scores(init + self.rate * self.fixed.total(step))
         return total.expand(step.scores.shape)
 
     def member_losses(self, step: Step, before: torch.Tensor) -> torch.Tensor:
         """The loss of each member, given the sum before it."""
-        return step.squared_error(step.scores, step.descent(before)) + step.penalties()
+        return step.squared_error(step.scores, step._negative_gradient(before)) + step._penalties()
 
 
 def _best_constant(data: Data, net: NeuralNet, partial: bool) -> np.ndarray:

@@ -147,7 +147,7 @@ class FitContext:
         (seed,) = draw_seeds(self._random_state(index, fold), 1)
         job = Job(name, estimator, seed, plan, self.rows.get(fold), index=index, fold=fold)
         job.partial, job.precision = self.partial, self._precision
-        separate = plan.hold_out == "other" and not plan.together
+        separate = plan._hold_out == "other" and not plan.together
         job.hold_out = Fold(self._seed, index if separate else 0)
         return job
 
@@ -158,7 +158,7 @@ class FitContext:
             raise TypeError(
                 f"{whom}.make_plan returned {plan!r:.60}. Return an instance of skens.base.Plan."
             )
-        if (reason := why_foreign(estimator)) and not plan.suits_any_estimator:
+        if (reason := why_foreign(estimator)) and not plan._suits_any_estimator:
             raise ValueError(
                 f"{whom} with these settings must run each training step itself, but {reason}. Use "
                 "a skorch net with skorch's own fit."

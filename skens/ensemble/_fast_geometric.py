@@ -28,7 +28,7 @@ lr_min : float, optional
 
 
 class _PretrainingPlan(Plan):
-    hold_out = None  # the cycles would go on from its best epoch, and undo the stop
+    _hold_out = None  # the cycles would go on from its best epoch, and undo the stop
 
 
 @dataclass
@@ -38,8 +38,8 @@ class _CyclicPlan(Plan):
     lr_max: float | None
     lr_min: float | None
 
-    hold_out = None
-    paused_callbacks = (LRScheduler, EarlyStopping)  # these act on the pretraining only
+    _hold_out = None
+    _paused_callbacks = (LRScheduler, EarlyStopping)  # these act on the pretraining only
 
     def rates(self, lr: float) -> tuple[float, float]:
         high = lr if self.lr_max is None else self.lr_max

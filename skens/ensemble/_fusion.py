@@ -26,10 +26,10 @@ class _FusionPlan(Plan):
     def loss(self, step: Step) -> torch.Tensor:
         total, count = step.scores.sum(0), len(step.output)
         if self.fixed is not None and (kept := len(self.fixed.nets)):
-            total = total + kept * step.to_scores(self.fixed.total(step) / kept).to(total)
+            total = total + kept * step._to_scores(self.fixed.total(step) / kept).to(total)
             count += kept
-        step.prediction = step.head.output(total / count).expand_as(step.output)
-        return step.loss(step.prediction).mean()
+        step._prediction = step._head.output(total / count).expand_as(step.output)
+        return step.loss(step._prediction).mean()
 
 
 class _Fusion(AdditiveEnsemble):

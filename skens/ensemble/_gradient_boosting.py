@@ -21,7 +21,7 @@ from skens.ensemble._tasks import EnsembleRegressor
 class _BoostingStagePlan(BoostingPlan):
     def loss(self, step: Step) -> torch.Tensor:
         before = self.fixed_sum(step)
-        step.prediction = step.head.output(before + self.rate * step.scores.detach())
+        step._prediction = step._head.output(before + self.rate * step.scores.detach())
         return self.member_losses(step, before)
 
 

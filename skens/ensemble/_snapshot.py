@@ -22,9 +22,9 @@ class _SnapshotPlan(Plan):
     count: int
     cycles_in_budget: int  # how many cycles the net's max_epochs are divided into
 
-    hold_out = None
+    _hold_out = None
 
-    def check(self, net: NeuralNet) -> None:
+    def _check(self, net: NeuralNet) -> None:
         schedulers = (LRScheduler, EarlyStopping)
         found = [
             f"the callback {type(c).__name__}"

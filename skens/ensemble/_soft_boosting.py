@@ -24,7 +24,7 @@ class _SoftBoostingPlan(BoostingPlan):
     def loss(self, step: Step) -> torch.Tensor:
         terms = self.rate * step.scores
         after = self.fixed_sum(step) + terms.cumsum(0)
-        step.prediction = step.head.output(after[-1].detach()).expand_as(step.output)
+        step._prediction = step._head.output(after[-1].detach()).expand_as(step.output)
         # The later members' targets depend on the earlier ones, which learn from that too.
         return self.member_losses(step, after - terms).sum()
 

@@ -174,14 +174,14 @@ class DrawingOnTheHost(Net64):
         return super().forward(x + 0 * torch.rand(()))
 
 
-def test_a_forward_that_needs_the_host_is_not_replayed(blobs, replays):
-    both_paths(classifier(Rescaling), *blobs, device="cuda")
+@pytest.mark.parametrize("module", [Rescaling, DrawingInPython])
+def test_a_forward_that_needs_the_host_is_not_replayed(blobs, replays, module):
+    both_paths(classifier(module), *blobs, device="cuda")
     assert not replays
 
 
-@pytest.mark.parametrize("module", [DrawingOnTheHost, DrawingInPython])
-def test_a_forward_that_draws_on_the_host_trains_one_by_one(blobs, replays, module):
-    ensemble = skens.VotingClassifier(classifier(module), 2, device="cuda").fit(*blobs)
+def test_a_forward_that_draws_on_the_host_trains_one_by_one(blobs, replays):
+    ensemble = skens.VotingClassifier(classifier(DrawingOnTheHost), 2, device="cuda").fit(*blobs)
     assert not ensemble.vectorized_
     assert not replays
 

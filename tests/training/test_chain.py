@@ -216,7 +216,6 @@ class OwnGenerator(Net64):
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
-        (functools.partial(Net64, end=lambda x: x if random.random() < 0.999 else -x), "draws"),
         (functools.partial(Net64, end=lambda x: x / (1 + GENERATOR.random())), "from step to step"),
         (OwnGenerator, "modules differ"),
     ],

@@ -1,0 +1,96 @@
+"""A `Kernel` runs the recorded programs of one batch on the members' stacked tensors."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from skens._stack._chain import Chain
+from skens._stack._execute import Executor
+from skens._stack._program import NotStackableError, Program
+from skens._utils._tensors import tensors_in
+from skens._utils._typing import TensorTree
+
+
+class Kernel(ABC):
+    """Maps inputs of shape (members, rows, ...) to an output of such a shape."""
+
+    chain: Chain | None = None  # the same without autograd, if there is such a form
+
+    def __init__(self, programs: Sequence[Program], tensors: list[Tensor]) -> None:
+        self._tensors, self._executors = tensors, {each: Executor(each) for each in set(programs)}
+        self.written = {i for each in self._executors for i in each.written if i < len(tensors)}
+        self.uses_vmap = any(executor.uses_vmap for executor in self._executors.values())
+
+    def __call__(self, X: TensorTree) -> Tensor:
+        """The output, in the fastest way."""
+        return self.with_autograd(X) if self.chain is None else self.chain(tensors_in(X)[0])
+
+    @abstractmethod
+    def with_autograd(self, X: TensorTree) -> Tensor:
+        """The output, with every operation known to autograd."""
+
+
+class ProgramKernel(Kernel):
+    """One program for all members."""
+
+    def __init__(self, program: Program, tensors: list[Tensor]) -> None:
+        super().__init__([program], tensors)
+        self._program, self.chain = program, Chain.of(program, tensors)
+
+    def with_autograd(self, X: TensorTree) -> Tensor:
+        """The output. An input that the program changes is copied, since members may share it."""
+        written = self._program.written
+        inputs = [
+            x.clone(memory_format=torch.contiguous_format) if index in written else x
+            for index, x in enumerate(tensors_in(X), len(self._tensors))
+        ]
+        return self._executors[self._program]([*self._tensors, *inputs])
+
+
+class BranchingKernel(Kernel):
+    """A program for each member. Each distinct one runs on the tensors of its members only."""
+
+    def __init__(self, programs: Sequence[Program], tensors: list[Tensor]) -> None:
+        super().__init__(programs, tensors)
+        self._members: dict[Program, list[int]] = {}
+        for member, program in enumerate(programs):
+            self._members.setdefault(program, []).append(member)
+        self._positions = torch.tensor(
+            [m for each in self._members.values() for m in each]
+        ).argsort()
+        self._checked = False
+
+    def with_autograd(self, X: TensorTree) -> Tensor:
+        """The output of each branch, in the order of the members."""
+        outputs, forms = [], set()
+        for program, members in self._members.items():
+            index = torch.tensor(members, device=self._tensors[0].device)
+            values = [each.index_select(0, index) for each in (*self._tensors, *tensors_in(X))]
+            outputs.append(output := self._executors[program](values))
+            if not self._checked:
+                forms.add((output.shape[1:], output.dtype, _reached(values, output)))
+            with torch.no_grad():
+                for position in self.written & program.written:
+                    self._tensors[position].index_copy_(0, index, values[position])
+        # An optimizer skips a weight without a gradient, but a stacked weight has one for all.
+        if len(forms) > 1:
+            raise NotStackableError("the members take branches that use different weights")
+        self._checked = True
+        return torch.cat(outputs)[self._positions]
+
+
+def _reached(values: list[Tensor], output: Tensor) -> tuple[int, ...]:
+    """The indices of the `values` that a backward pass from `output` reaches."""
+    trainable = {index: value for index, value in enumerate(values) if value.requires_grad}
+    if not output.requires_grad:
+        return ()
+    gradients = torch.autograd.grad(
+        output.sum(), list(trainable.values()), retain_graph=True, allow_unused=True
+    )
+    return tuple(
+        index for index, each in zip(trainable, gradients, strict=True) if each is not None
+    )
