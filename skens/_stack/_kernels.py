@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,16 +14,24 @@ from skens._stack._program import NotStackableError, Program
 from skens._utils._tensors import tensors_in
 from skens._utils._typing import TensorTree
 
+MakeExecutor = Callable[[Program], Executor]
+
 
 class Kernel(ABC):
     """Maps inputs of shape (members, rows, ...) to an output of such a shape."""
 
     chain: Chain | None = None  # the same without autograd, if there is such a form
 
-    def __init__(self, programs: Sequence[Program], tensors: list[Tensor]) -> None:
-        self._tensors, self._executors = tensors, {each: Executor(each) for each in set(programs)}
-        self.written = {i for each in self._executors for i in each.written if i < len(tensors)}
-        self.uses_vmap = any(executor.uses_vmap for executor in self._executors.values())
+    def __init__(
+        self, programs: Sequence[Program], tensors: list[Tensor], make: MakeExecutor
+    ) -> None:
+        self._programs, self._tensors, self._executor_of = programs, tensors, make
+        self.written = {i for each in programs for i in each.written if i < len(tensors)}
+
+    @property
+    def has_rules_only(self) -> bool:
+        """Whether every operation runs by a rule."""
+        return all(self._executor_of(program).has_rules_only for program in self._programs)
 
     def __call__(self, X: TensorTree) -> Tensor:
         """The output, in the fastest way."""
@@ -37,8 +45,8 @@ class Kernel(ABC):
 class ProgramKernel(Kernel):
     """One program for all members."""
 
-    def __init__(self, program: Program, tensors: list[Tensor]) -> None:
-        super().__init__([program], tensors)
+    def __init__(self, program: Program, tensors: list[Tensor], make: MakeExecutor) -> None:
+        super().__init__([program], tensors, make)
         self._program, self.chain = program, Chain.of(program, tensors)
 
     def with_autograd(self, X: TensorTree) -> Tensor:
@@ -48,14 +56,16 @@ class ProgramKernel(Kernel):
             x.clone(memory_format=torch.contiguous_format) if index in written else x
             for index, x in enumerate(tensors_in(X), len(self._tensors))
         ]
-        return self._executors[self._program]([*self._tensors, *inputs])
+        return self._executor_of(self._program)([*self._tensors, *inputs])
 
 
 class BranchingKernel(Kernel):
     """A program for each member. Each distinct one runs on the tensors of its members only."""
 
-    def __init__(self, programs: Sequence[Program], tensors: list[Tensor]) -> None:
-        super().__init__(programs, tensors)
+    def __init__(
+        self, programs: Sequence[Program], tensors: list[Tensor], make: MakeExecutor
+    ) -> None:
+        super().__init__(programs, tensors, make)
         self._members: dict[Program, list[int]] = {}
         for member, program in enumerate(programs):
             self._members.setdefault(program, []).append(member)
@@ -70,7 +80,7 @@ class BranchingKernel(Kernel):
         for program, members in self._members.items():
             index = torch.tensor(members, device=self._tensors[0].device)
             values = [each.index_select(0, index) for each in (*self._tensors, *tensors_in(X))]
-            outputs.append(output := self._executors[program](values))
+            outputs.append(output := self._executor_of(program)(values))
             if not self._checked:
                 forms.add((output.shape[1:], output.dtype, _reached(values, output)))
             with torch.no_grad():

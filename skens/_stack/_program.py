@@ -72,6 +72,14 @@ class Operation(NamedTuple):
         return map_arguments(resolve, (self.args, self.kwargs))
 
 
+def view_bases(operations: Sequence[Operation]) -> dict[int, int]:
+    """For each view, the value that owns its memory."""
+    bases: dict[int, int] = {}
+    for view, source in (pair for each in operations for pair in each.views):
+        bases[view] = bases.get(source, source)
+    return bases
+
+
 @dataclass(eq=False)
 class Program:
     """The operations that a module applied to one batch.
@@ -88,11 +96,7 @@ class Program:
 
     @functools.cached_property
     def _bases(self) -> dict[int, int]:
-        """For each view, the value that owns its memory."""
-        bases: dict[int, int] = {}
-        for view, source in (pair for each in self.operations for pair in each.views):
-            bases[view] = bases.get(source, source)
-        return bases
+        return view_bases(self.operations)
 
     @functools.cached_property
     def written(self) -> set[int]:

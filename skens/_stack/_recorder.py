@@ -18,7 +18,7 @@ from torch import nn
 
 from skens._stack._program import NotStackableError, Program, make_placeholder
 from skens._stack._recording import Node, Recording, autocast_state
-from skens._stack._state import ModuleState
+from skens._stack._state import IMMUTABLE, ModuleState
 from skens._utils._tensors import call, tensors_in, with_tensors
 from skens._utils._typing import TensorTree
 
@@ -26,7 +26,7 @@ _MAX_INPUT_FORMS = 256  # of which the recordings are kept
 
 
 class Recorder:
-    """Turns calls of one module into programs, and leaves the module as it is.
+    """Turns calls of one module into programs, and leaves its tensors as they are.
 
     A module's class may define `_for_stacking`, which returns an equivalent module with the same
     tensors, and `_static_forward`, which promises that `forward` does nothing but call torch.
@@ -43,6 +43,7 @@ class Recorder:
         self._training: bool | None = None
         self._recorded: dict[Hashable, tuple[Node, Program]] = {}  # by the form of the input
         self.varies = False  # whether two calls on the same input may run different operations
+        self.is_stateful = False  # whether a call has changed a plain attribute, such as a counter
 
     def record(self, X: TensorTree, training: bool) -> Program:
         """The program for one member's part of `X`, whose tensors have a member axis.
@@ -79,6 +80,8 @@ class Recorder:
             # A tensor from elsewhere is a constant only if the next call finds the same one.
             # Otherwise it was computed out of sight, as by TorchScript or torch.from_numpy.
             if recording.has_foreign_constants:
+                if self.is_stateful:
+                    raise NotStackableError("the module's forward can't be run twice on a batch")
                 return self._record(root, X, training, again=True)
         return programs[output]
 
@@ -93,19 +96,37 @@ class Recorder:
                 if self._overrides_train:  # skorch calls it in every step
                     module.train(training)
                 output = call(module, with_tensors(X, recording.inputs))
-        finally:
-            if changed := not self.state.is_unchanged():
-                self.state.restore()
-            if recording.error is not None:  # whatever the module has made of it
-                raise recording.error
-        if changed:
-            raise NotStackableError(
-                "the module's forward changes attributes, other than a buffer in place"
-            )
+            if recording.error is None and not self.state.is_unchanged():
+                self._follow_assignments(recording)
+        except BaseException:
+            self.state.restore()
+            if recording.error is None:
+                raise
+        if recording.error is not None:  # whatever the module has made of it
+            self.state.restore()
+            raise recording.error
         value = recording.values.get(id(output[0] if isinstance(output, tuple) else output))
         if value is None:
             raise NotStackableError("the module's output does not come from torch's functions")
         return value.index
+
+    def _follow_assignments(self, recording: Recording) -> None:
+        """Keep what `forward` assigned: a plain value as it is, and a buffer as a copy in place."""
+        assignments = self.state.take_back_assignments()
+        plain = [each for each in assignments if isinstance(each[2], IMMUTABLE)]
+        buffers = [(where.get(key), new) for where, key, new in assignments if torch.is_tensor(new)]
+        if not (
+            self.state.is_unchanged()
+            and len(plain) + len(buffers) == len(assignments)
+            and all(isinstance(where.get(key), IMMUTABLE) for where, key, _ in plain)
+            and recording.replace_buffers(buffers)
+        ):
+            raise NotStackableError(
+                "the module's forward changes attributes that are neither numbers nor buffers"
+            )
+        for where, key, value in plain:
+            where[key] = value
+        self.is_stateful |= bool(plain)
 
     def _new_program(self, recording: Recording, output: int) -> Program:
         """The recorded program, unless the module did more with the placeholders than it shows."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ from skens._stack._program import (
     make_placeholder,
     map_arguments,
     value_at,
+    view_bases,
 )
 from skens._stack._state import IMMUTABLE, ModuleState
 from skens._utils._checks import first_line
@@ -76,6 +77,27 @@ class Recording(TorchFunctionMode):
     def release(self) -> None:
         """Drop all references to placeholders."""
         self.tensors, self.temporary, self.inputs = [], [], []
+
+    def replace_buffers(self, pairs: Sequence[tuple[Any, Tensor]]) -> bool:
+        """Record a copy of each new tensor into the buffer that it replaces, if that is the same."""
+        bases, owners = view_bases(self.operations), set()
+        n_state = len(self._state.tensors)
+        for old, new in pairs:
+            buffer, value = self.values.get(id(old)), self.values.get(id(new))
+            if buffer is None or value is None or old.requires_grad or new.requires_grad:
+                return False
+            owner = bases.get(value.index, value.index)
+            if (
+                (old.shape, old.dtype) != (new.shape, new.dtype)
+                or owner < n_state
+                or owner in owners
+            ):
+                return False
+            owners.add(owner)
+        with self:
+            for old, new in pairs:
+                old.copy_(new)
+        return self.error is None
 
     def _add(self, placeholders: list[Tensor], *, is_new: bool) -> list[Tensor]:
         if is_new:

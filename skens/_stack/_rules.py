@@ -2,7 +2,8 @@
 
 A rule takes the arguments of the function that it stands for, except that every tensor has a
 leading member axis, and returns the stacked result. It may return `NotImplemented` for arguments
-that it doesn't handle. That call, like any function without a rule, runs under `torch.vmap`.
+that it doesn't handle. That call, like any function without a rule, runs under `torch.vmap`, or
+for each member in turn if vmap can't run it.
 """
 
 from __future__ import annotations
@@ -220,7 +221,11 @@ _ARITHMETIC, _ALONG_DIM = _functions("add sub mul div"), _functions("softmax log
 RULES.update({f: f for f in _ELEMENTWISE})
 RULES.update({f: functools.partial(_arithmetic, f) for f in _ARITHMETIC})
 RULES.update({f: functools.partial(_along_dim, f) for f in _ALONG_DIM})
-LIGHT = {*_ELEMENTWISE, *_ARITHMETIC, *_ALONG_DIM, *RESHAPES, torch.cat}  # as fast under vmap
+# These are as fast under vmap.
+LIGHT = {*_ELEMENTWISE, *_ARITHMETIC, *_ALONG_DIM, *RESHAPES, torch.cat, Tensor.detach}
+# These two return on a stacked tensor the very view that they return on each member's.
+SAME_VIEWS = {Tensor.detach, vars(Tensor.__base__)["data"].__get__}
+RULES.update({f: f for f in SAME_VIEWS})
 for _n in (1, 2, 3):
     _convolutions = _functions(f"conv{_n}d conv_transpose{_n}d")
     RULES.update({f: functools.partial(_convolution, f) for f in _convolutions})

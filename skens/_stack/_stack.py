@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from skens._stack._execute import Executor
 from skens._stack._kernels import BranchingKernel, Kernel, ProgramKernel
 from skens._stack._program import NotStackableError, Program, merge
 from skens._stack._recorder import Recorder
@@ -32,23 +34,27 @@ class Stack:
             torch.stack([tensor.detach() for tensor in same]).requires_grad_(same[0].requires_grad)
             for same in zip(*self._members, strict=True)
         ]
-        # Modules that are equal in all their attributes run the same operations.
-        variants = {recorder.state.numbers: recorder for recorder in reversed(recorders)}
-        self._variants = list(variants.values())
-        self._recorders = [variants[recorder.state.numbers] for recorder in recorders]
-        for recorder in self._variants:
+        # Modules that are equal in all their attributes run the same operations, so the first of
+        # them is recorded for all.
+        firsts = {recorder.state.numbers: recorder for recorder in reversed(recorders)}
+        self._firsts = [firsts[recorder.state.numbers] for recorder in recorders]
+        self._variants, self._recorders = list(firsts.values()), recorders
+        for recorder in recorders:
             recorder.state.save()
         self._kernels: dict[tuple[Program, ...], Kernel] = {}
+        self._executor_of = functools.lru_cache(_MAX_KERNELS)(Executor)
         self._saved: dict[int, Tensor] = {}
         self._changing = {i for i, tensor in enumerate(self.tensors) if tensor.requires_grad}
 
     def record(self, X: TensorTree, *, training: bool) -> Kernel:
         """What runs the modules on the batch `X`, whose tensors have a member axis."""
         recorded = {recorder: recorder.record(X, training) for recorder in self._variants}
-        if self.varies:  # as with a branch on a random number, which each member draws for itself
-            programs = [recorded.pop(r, None) or r.record(X, training) for r in self._recorders]
+        if self.is_stateful:
+            programs = [recorded.get(r) or r.record(X, training) for r in self._recorders]
+        elif self.varies:  # as with a branch on a random number, which each member draws for itself
+            programs = [recorded.pop(r, None) or r.record(X, training) for r in self._firsts]
         else:
-            programs = [recorded[recorder] for recorder in self._recorders]
+            programs = [recorded[recorder] for recorder in self._firsts]
         kernel = self._kernels.get(tuple(programs)) or self._new_kernel(programs)
         for index in kernel.written:
             if index not in self._saved:
@@ -60,9 +66,9 @@ class Stack:
             self._kernels.clear()
         program = merge(programs)
         kernel = (
-            ProgramKernel(program, self.tensors)
+            ProgramKernel(program, self.tensors, self._executor_of)
             if program
-            else BranchingKernel(programs, self.tensors)
+            else BranchingKernel(programs, self.tensors, self._executor_of)
         )
         if any(len({id(m[i]) for m in self._members}) < len(self) for i in kernel.written):
             raise NotStackableError("the members change a tensor that they share")
@@ -73,7 +79,12 @@ class Stack:
     @property
     def varies(self) -> bool:
         """Whether a module may run other operations on the same input next time."""
-        return any(recorder.varies for recorder in self._variants)
+        return any(recorder.varies or recorder.is_stateful for recorder in self._variants)
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether the modules change their plain attributes, so that each must run for itself."""
+        return any(recorder.is_stateful for recorder in self._variants)
 
     def __len__(self) -> int:
         return len(self._members)
@@ -81,12 +92,16 @@ class Stack:
     def commit(self) -> None:
         """Keep what the forward passes so far have changed in place, such as running statistics."""
         self._saved.clear()
+        for recorder in self._recorders if self.is_stateful else ():
+            recorder.state.save()
 
     @torch.no_grad()
     def undo(self) -> None:
         """Take back what the forward passes have changed in place since the last `commit`."""
         for index, values in self._saved.items():
             self.tensors[index].copy_(values)
+        for recorder in self._recorders:
+            recorder.state.restore()
 
     @torch.no_grad()
     def store(self) -> None:
@@ -131,7 +146,7 @@ class Trial(NamedTuple):
     """What a trial step has shown of a stack's cost."""
 
     bytes_per_row: int  # that one member keeps for the backward pass
-    uses_vmap: bool
+    has_rules_only: bool
 
 
 def try_training(recorders: Sequence[Recorder], X: TensorTree) -> Trial:
@@ -148,12 +163,15 @@ def try_training(recorders: Sequence[Recorder], X: TensorTree) -> Trial:
         saved.setdefault(_address(tensor), tensor.nbytes)
         return tensor.detach()
 
-    kernel = stack.record(X, training=True)
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        output = kernel.with_autograd(X)
-    if not output.requires_grad:
-        raise NotStackableError("the module has no weights to train")
-    output.sum().backward()
-    with torch.no_grad():
-        stack.record(X, training=False)(X)
-    return Trial(sum(saved.values()) // (len(stack) * n_rows), kernel.uses_vmap)
+    try:
+        kernel = stack.record(X, training=True)
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            output = kernel.with_autograd(X)
+        if not output.requires_grad:
+            raise NotStackableError("the module has no weights to train")
+        output.sum().backward()
+        with torch.no_grad():
+            stack.record(X, training=False)(X)
+    finally:
+        stack.undo()
+    return Trial(sum(saved.values()) // (len(stack) * n_rows), kernel.has_rules_only)

@@ -162,6 +162,19 @@ class ModuleState:
             array.tobytes() == saved for array, saved in self._arrays
         )
 
+    def take_back_assignments(self) -> list[tuple[dict[str, Any], str, object]]:
+        """Undo what was assigned to attributes and dicts since `save`, and list the new values."""
+        assignments = []
+        for container, saved in self._copies:
+            for key, value in list(container.items()) if isinstance(container, dict) else ():
+                if key != "training" and (key not in saved or value is not saved[key]):
+                    assignments.append((container, key, value))
+                    if key in saved:
+                        container[key] = saved[key]
+                    else:
+                        del container[key]
+        return assignments
+
     def restore(self) -> None:
         """Put the saved attributes back."""
         for container in self._empty:

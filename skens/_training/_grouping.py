@@ -70,7 +70,8 @@ def make_groups(members: Sequence[NetAdapter], vectorize: bool | str) -> list[Gr
     together = members[0].plan.together
     for member in members:
         member.fallback_reason = member.fallback_reason or _obstacle(member)
-    structures = {m: _structure(m) for m in members if m.fallback_reason is None}
+    weighted = any(member.training.data.weights is not None for member in members)
+    structures = {m: _structure(m, weighted) for m in members if m.fallback_reason is None}
     groups: list[Group] = []
     for alike in group_by(structures, lambda member: tuple(structures[member].values())):
         # A member that is the only one of its kind here has others like it in other workers.
@@ -91,14 +92,15 @@ def make_groups(members: Sequence[NetAdapter], vectorize: bool | str) -> list[Gr
     return sorted(groups, key=lambda group: members.index(group.members[0]))
 
 
-def _structure(member: NetAdapter) -> dict[str, Hashable]:
+def _structure(member: NetAdapter, any_weighted: bool) -> dict[str, Hashable]:
     """All that members must share to be stacked. Their other settings are values per member."""
     net, data = member.net, member.training.data
-    weighted = data.weights is not None and not has_stock_criterion(net)
+    # A member without row weights gets ones in a stack, which only torch's criteria surely take.
+    refuses_weights = any_weighted and data.weights is None and not has_stock_criterion(net)
     return {
         "modules": member.recorder.state.signature,
         "inputs": (id(data.inputs), member.cast),
-        "outputs": (member.head, type(net).get_loss, weighted),
+        "outputs": (member.head, type(net).get_loss, refuses_weights),
         "optimizers": optimizer_signature(member),
         "batch sizes": tuple(repr(b and b.options.get("batch_size")) for b in member.sides),
         "early stopping": member.stopping is None,
@@ -142,7 +144,7 @@ def _stack_of_one(member: NetAdapter) -> list[Group]:
     if member.n_steps < _MIN_STEPS_ALONE or n_weights > _MAX_WEIGHTS_ALONE or _obstacle(member):
         return []
     trial = _try([member])
-    gains = isinstance(trial, Trial) and not trial.uses_vmap
+    gains = isinstance(trial, Trial) and trial.has_rules_only
     return _split([member], trial, must_stack=False) if gains else []  # type: ignore[arg-type]
 
 

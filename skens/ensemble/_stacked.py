@@ -95,8 +95,9 @@ class _StackedNets:
                 X = inputs.take(chunk, self._cast, keep=False)
                 X = map_tensors(lambda x: x.expand(count, *x.shape), X)
                 kernel = self._stack.record(X, training=False)
-                if kernel.written:
-                    raise NotStackableError("the module changes its buffers when it predicts")
+                if kernel.written or self._stack.is_stateful:
+                    self._stack.undo()
+                    raise NotStackableError("the module changes its state when it predicts")
                 shape = (count, len(chunk)) + (-1,) * (not self._head.flat)
                 values = read(kernel(X).double().reshape(shape))
                 pieces.append((values if scores else self._head.prediction(values)).cpu().numpy())

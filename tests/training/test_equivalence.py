@@ -210,7 +210,24 @@ class Gated(Net64):
         return super().forward(x @ self.projection) * self.gate
 
 
-@pytest.mark.parametrize("module", [Frozen, Pictures, Centered, Tied, Gated])
+class MaskedAttention(nn.Module):
+    """vmap has no rule for its attention, which so runs for each member in turn."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(2, 8)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.out = nn.Linear(24, 3)
+        self.double()
+
+    def forward(self, x):
+        steps = self.embed(x.view(-1, 3, 2))
+        mask = torch.tensor([False, False, True]).expand(len(x), 3)
+        seen, _ = self.attention(steps, steps, steps, key_padding_mask=mask, need_weights=False)
+        return self.out((steps + seen).flatten(1))
+
+
+@pytest.mark.parametrize("module", [Frozen, Pictures, Centered, Tied, Gated, MaskedAttention])
 def test_unmodified_modules(blobs, module):
     both_paths(classifier(module, optimizer=optim.SGD, optimizer__momentum=0.5), *blobs)
 

@@ -20,20 +20,6 @@ class Recurrent(nn.Module):
         return self.out(self.lstm(x.view(-1, 2, 3))[0][:, -1])
 
 
-class MaskedAttention(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed = nn.Linear(2, 8)
-        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
-        self.out = nn.Linear(24, 3)
-
-    def forward(self, x):
-        steps = self.embed(x.view(-1, 3, 2))
-        mask = torch.tensor([False, False, True]).expand(len(x), 3)
-        seen, _ = self.attention(steps, steps, steps, key_padding_mask=mask, need_weights=False)
-        return self.out((steps + seen).flatten(1))
-
-
 class Bag(Net):
     def __init__(self):
         super().__init__()
@@ -48,11 +34,14 @@ class Branching(Net):
         return super().forward(x / 2 if x.abs().max() > 100 else x)
 
 
-class Counting(Net):
-    steps = 0
+class Noting(Net):
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
 
     def forward(self, x):
-        self.steps += self.training
+        if self.training:
+            self.sizes.append(len(x))
         return super().forward(x)
 
 
@@ -96,10 +85,9 @@ class OwnFit(NeuralNetClassifier):
 
 NETS = {
     "LSTM": classifier(Recurrent),
-    "torch.func can't stack": classifier(MaskedAttention),
     "EmbeddingBag": classifier(Bag),
     "data-dependent": classifier(Branching),
-    "changes attributes": classifier(Counting),
+    "changes attributes": classifier(Noting),
     "differ in more than": classifier(OwnProjection),
     "hooks": classifier(Hooked),
     "overrides get_loss": classifier(TwoOutputs, WithPenalty),
@@ -128,7 +116,7 @@ def test_what_caused_the_fallback_is_honoured(blobs):
     def member(cause):
         return skens.VotingClassifier(NETS[cause], 2).fit(*blobs).estimators_[1]
 
-    assert member("changes attributes").module_.steps == 24
+    assert member("changes attributes").module_.sizes == [32, 32, 32, 24] * 6
     assert member("overrides train_step").steps_ == 24
     assert len(recorder_of(member("callback Recorder")).batches_) == 24
     assert member("overrides fit").was_called_

@@ -1,7 +1,9 @@
 """Habits of real modules that a fast path could get silently wrong."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -115,3 +117,75 @@ def test_a_misspelt_device_is_refused_when_predicting(blobs):
     ensemble = VotingClassifier(classifier(max_epochs=1), 2).fit(*blobs)
     with pytest.raises(ValueError, match="device='gpu'"):
         ensemble.set_params(device="gpu").predict(blobs[0])
+
+
+class Counting(Net64):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x)
+
+
+def test_each_member_keeps_its_own_counter(blobs):
+    stacked = VotingClassifier(classifier(Counting), 3, vectorize=True).fit(*blobs)
+    assert [net.module_.steps for net in stacked.estimators_] == [24] * 3
+
+
+class Rationed(Net64):
+    """From its fifth step on it reads a tensor's value, which no stack can do."""
+
+    def __init__(self):
+        super().__init__(middle=batch_norm)
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        output = super().forward(x)
+        return output / output.abs().max().item() if self.steps > 4 else output
+
+
+def test_a_step_that_fails_in_the_stack_is_undone_and_taken_one_by_one(blobs, stack_sizes):
+    net = classifier(Rationed, max_epochs=2, optimizer=torch.optim.SGD, optimizer__momentum=0.9)
+    automatic, looped = (
+        VotingClassifier(net, 3, random_state=0, vectorize=flag).fit(*blobs)
+        for flag in ("auto", False)
+    )
+    assert stack_sizes == [3]
+    assert not automatic.vectorized_
+    assert "data-dependent" in automatic.fallback_reason_
+    assert [net.module_.steps for net in automatic.estimators_] == [8] * 3
+    assert_same_members(automatic, looped)
+    with pytest.raises(ValueError, match=r"vectorize=True.*data-dependent"):
+        VotingClassifier(net, 3, vectorize=True).fit(*blobs)
+
+
+@pytest.mark.parametrize("uniform", [random.random, np.random.default_rng(0).random])
+def test_each_member_draws_its_own_branch(blobs, uniform):
+    class Mixing(Net64):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("taken", torch.zeros(()))
+
+        def forward(self, x):
+            if self.training and uniform() < 0.3:
+                assert len(x) <= 32
+                self.taken += 1
+                x = (x + x.flip(0)) / 2
+            return super().forward(x)
+
+    ensemble = VotingClassifier(
+        classifier(Mixing, max_epochs=15), 6, vectorize=True, random_state=0
+    )
+    taken = [int(net.module_.taken) for net in ensemble.fit(*blobs).estimators_]
+    assert len(set(taken)) > 2
+    assert np.mean(taken) == pytest.approx(0.3 * 60, abs=5)
+
+
+def test_a_hook_on_all_modules_is_honoured_after_a_first_prediction(blobs):
+    ensemble = VotingClassifier(classifier(max_epochs=1), 3).fit(*blobs)
+    before = ensemble.transform(blobs[0])
+    with nn.modules.module.register_module_forward_hook(lambda layer, inputs, output: 2 * output):
+        found = ensemble.transform(blobs[0])
+        assert_allclose(found, ensemble.set_params(vectorize=False).transform(blobs[0]))
+    assert abs(found - before).max() > 0.01
