@@ -50,13 +50,13 @@ class Executor:
         if operation.has_constants or not operation.reads:
             return False
         # A rule may copy where torch returns a view, which would lose a change made in place.
-        if self._program.writes_through_views:
+        if self._program.touches_aliases(operation):
             return operation.function in SAME_VIEWS
         return operation.function in RULES or self._is_reshape(operation)
 
     def _is_reshape(self, operation: Operation) -> bool:
         """Whether `reshape` can stand in. Rules leave layouts of which `view` can't be taken."""
-        if operation.function not in RESHAPES or self._program.writes_through_views:
+        if operation.function not in RESHAPES or self._program.touches_aliases(operation):
             return False
         x, placeholders = operation.args[0], self._program.placeholders
         return type(x) is Value and placeholders[x.index].dtype == self._example(operation).dtype
@@ -127,7 +127,7 @@ class Executor:
         values.update(zip(needed, outputs, strict=False))
 
     def _by_loop(self, operation: Operation, values: Values, n_members: int) -> None:
-        if operation.views and self._program.writes_through_views:
+        if operation.views and self._program.touches_aliases(operation):
             raise NotStackableError(
                 f"the module writes to the result of {operation.function.__name__}"
             )

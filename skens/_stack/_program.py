@@ -111,21 +111,25 @@ class Program:
         return {**reads, self.output: len(self.operations)}
 
     @functools.cached_property
-    def writes_through_views(self) -> bool:
-        """Whether a change in place is later seen through another view of the same memory."""
-        n_values, bases = 0, self._bases
+    def aliased(self) -> set[int]:
+        """The values in whose memory a change in place is later seen through another view."""
+        n_values, bases, found = 0, self._bases, set()
         for position, operation in enumerate(self.operations):
             n_values = max([n_values, *operation.reads, *operation.outputs])
             for index in operation.writes:
                 base = bases.get(index, index)
-                aliases = {base, *(view for view in bases if bases[view] == base)} - {index}
+                aliases = {base, *(view for view in bases if bases[view] == base)}
                 if any(
                     alias < self.n_tensors or self.last_reads.get(alias, -1) > position
-                    for alias in aliases
+                    for alias in aliases - {index}
                     if alias <= n_values
                 ):
-                    return True
-        return False
+                    found |= aliases
+        return found
+
+    def touches_aliases(self, operation: Operation) -> bool:
+        """Whether an operation must return views and write in place exactly as torch does."""
+        return not self.aliased.isdisjoint(operation.outputs + operation.writes)
 
 
 def merge(programs: Sequence[Program]) -> Program | None:

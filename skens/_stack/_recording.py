@@ -79,7 +79,7 @@ class Recording(TorchFunctionMode):
         self.tensors, self.temporary, self.inputs = [], [], []
 
     def replace_buffers(self, pairs: Sequence[tuple[Any, Tensor]]) -> bool:
-        """Record a copy of each new tensor into the buffer that it replaces, if that is the same."""
+        """Record a copy of each new tensor into the buffer that it replaces, if they match."""
         bases, owners = view_bases(self.operations), set()
         n_state = len(self._state.tensors)
         for old, new in pairs:
