@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
-import io
 import os
-import pickle
 import types
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +17,10 @@ from sklearn.frozen import FrozenEstimator
 from skorch.callbacks import Callback
 from torch.utils.data import Dataset
 
+from skens._training._objects import CODE, SCALARS, contents, is_plain, walk
 from skens._utils._seeds import seeded
 
 IGNORED = ("n_jobs", "verbose", "history", "history_", "_history")  # they change no result
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _CHUNK_VALUES = 2**20
 _DATASET_SAMPLES = 16
 
@@ -32,79 +30,39 @@ def fingerprint(value: object, *, fitted: bool = False) -> str:
 
     A class or a named function counts without its code, which may be fixed before a resume.
     """
-    hasher = _Hasher(fitted)
-    hasher.dump(value)
-    return hasher.digest.hexdigest()[:32]
-
-
-class _Hasher(pickle.Pickler):
-    """Lets pickle traverse an object, and hashes the scalars and arrays that it comes to.
-
-    The pickle itself is discarded, since it depends on which equal values are the same object.
-    """
-
-    def __init__(self, fitted: bool) -> None:
-        super().__init__(io.BytesIO())
-        self.digest, self._fitted = hashlib.sha256(), fitted
-
-    def persistent_id(self, value: Any) -> list | None:
-        """Hash a leaf, or return the list that pickle traverses in place of `value`."""
-        if isinstance(value, _SCALARS):
-            self._update(value.item() if isinstance(value, np.generic) else value)
-            return []
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            self._update(f"{value.dtype}{value.shape}")
-            rows = np.atleast_1d(value)
+    digest, numbers = hashlib.sha256(), dict[int, int]()
+    for item in walk(value, functools.partial(_children, fitted=fitted)):
+        if isinstance(item, SCALARS):
+            digest.update(f"{item.item() if isinstance(item, np.generic) else item!r};".encode())
+        elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
+            digest.update(f"{item.dtype}{item.shape};".encode())
+            rows = np.atleast_1d(item)
             size = max(1, _CHUNK_VALUES * len(rows) // max(1, rows.size))
             for start in range(0, len(rows), size):  # a memory map is never read whole
                 chunk = np.ascontiguousarray(rows[start : start + size])
-                self.digest.update(chunk.reshape(-1).view(np.uint8).data)
-            return []
-        if (parts := _parts(value)) is not None:
-            self._update(len(parts))
-        return parts
-
-    def reducer_override(self, value: Any) -> tuple:
-        """Reduce any other object to its state. Pickle visits each once, so cycles end."""
-        state: object = None
-        if type(value).__reduce__ is object.__reduce__ and hasattr(value, "__dict__"):
-            state = {name: x for name, x in vars(value).items() if self._counts(value, name)}
-        else:
-            with contextlib.suppress(Exception):  # what can't be pickled counts by its type
-                state = value.__reduce_ex__(4)[1:3]
-        return type(value), (), state
-
-    def _update(self, scalar: object) -> None:
-        self.digest.update(f"{scalar!r};".encode())
-
-    def _counts(self, owner: object, name: str) -> bool:
-        if isinstance(owner, torch.nn.Module):  # the keys of hooks are running numbers
-            return not (name.startswith("_") and "hook" in name)
-        if not isinstance(owner, BaseEstimator | Callback):
-            return True
-        is_parameter = not (name.startswith("_") or name.endswith("_"))
-        return name not in IGNORED and (self._fitted or is_parameter)
+                digest.update(chunk.reshape(-1).view(np.uint8).data)
+        elif not isinstance(item, dict | list | tuple):  # its number stands for it when it recurs
+            digest.update(f"#{numbers.setdefault(id(item), len(numbers))};".encode())
+    return digest.hexdigest()[:32]
 
 
-def _parts(value: Any) -> list | None:
-    """What identifies a container, a table or a function. None for any other object."""
+def _children(value: object, *, fitted: bool) -> list:
+    """The values that identify an object."""
     if isinstance(value, Mapping):
-        return sorted(value.items(), key=lambda item: fingerprint(item[0]))
-    if isinstance(value, list | tuple | bytearray):
-        return list(value)
+        return [len(value), *sorted(value.items(), key=lambda item: fingerprint(item[0]))]
+    if isinstance(value, list | tuple):
+        return [len(value), *value]
     if isinstance(value, set | frozenset):
-        return sorted(map(fingerprint, value))
+        return [sorted(map(fingerprint, value))]
     if isinstance(value, np.ndarray):
-        return [value.shape, *value.flat]
+        return [value.shape, *value.flat] if value.dtype.hasobject else []
     if isinstance(value, torch.Tensor):
         return _tensor_parts(value)
     if isinstance(value, FrozenEstimator):
         return [fingerprint(value.estimator, fitted=True)]
-    if sparse.issparse(value):
+    if isinstance(value, sparse.sparray | sparse.spmatrix):
         rows = value.tocsr()
         return [rows.shape, rows.data, rows.indices.astype(int), rows.indptr.astype(int)]
-    if hasattr(value, "to_numpy") and not isinstance(value, type):
-        return [[list(axis) for axis in getattr(value, "axes", ())], value.to_numpy()]
     if isinstance(value, Dataset):
         return _dataset_parts(value)
     if isinstance(value, types.FunctionType):
@@ -113,9 +71,23 @@ def _parts(value: Any) -> list | None:
         return [value.__func__, value.__self__]
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_consts, value.co_names]
-    if isinstance(value, type | types.ModuleType) or hasattr(value, "__qualname__"):
-        return [value.__name__]
-    return None
+    if isinstance(value, CODE) or hasattr(value, "__qualname__"):
+        return [getattr(value, "__name__", None)]
+    if hasattr(value, "to_numpy"):
+        return [[list(axis) for axis in getattr(value, "axes", ())], value.to_numpy()]
+    if is_plain(value):
+        return [type(value), {k: v for k, v in vars(value).items() if _counts(value, k, fitted)}]
+    return [type(value), contents(value)]
+
+
+def _counts(owner: object, name: str, fitted: bool) -> bool:
+    """Whether an attribute is part of its owner's digest."""
+    if isinstance(owner, torch.nn.Module):  # the keys of hooks are running numbers
+        return not (name.startswith("_") and "hook" in name)
+    if isinstance(owner, BaseEstimator | Callback):
+        is_parameter = not (name.startswith("_") or name.endswith("_"))
+        return name not in IGNORED and (fitted or is_parameter)
+    return True
 
 
 def _function_parts(function: types.FunctionType) -> list:
@@ -128,7 +100,7 @@ def _function_parts(function: types.FunctionType) -> list:
     if identity == "<lambda>":
         identity, scope = function.__code__, function.__globals__
         values += [scope[name] for name in function.__code__.co_names if name in scope]
-    return [identity, [value for value in values if isinstance(value, _SCALARS)]]
+    return [identity, [value for value in values if isinstance(value, SCALARS)]]
 
 
 def _tensor_parts(tensor: torch.Tensor) -> list:
@@ -141,14 +113,15 @@ def _tensor_parts(tensor: torch.Tensor) -> list:
     return [*form, fingerprint(flat.view(torch.uint8).numpy())]
 
 
-def _dataset_parts(dataset: Any) -> list:
+def _dataset_parts(dataset: Dataset) -> list:
     """Its length and a few items; or the data that it holds, if items differ at each reading."""
-    rows = np.unique(np.linspace(0, len(dataset) - 1, _DATASET_SAMPLES).astype(int)).tolist()
+    size = len(dataset)  # type: ignore[arg-type]
+    rows = np.unique(np.linspace(0, size - 1, _DATASET_SAMPLES).astype(int)).tolist()
     readings = []
     for _ in range(2):
         with seeded(0):
             readings.append([fingerprint(dataset[row]) for row in rows])
     if readings[0] == readings[1]:
-        return [len(dataset), readings[0]]
+        return [size, readings[0]]
     kinds, held = (Dataset, list, tuple, str, os.PathLike), getattr(dataset, "__dict__", {})
-    return [len(dataset), [x for x in held.values() if isinstance(x, kinds) or hasattr(x, "shape")]]
+    return [size, [x for x in held.values() if isinstance(x, kinds) or hasattr(x, "shape")]]

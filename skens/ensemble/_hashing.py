@@ -6,21 +6,17 @@ public functions of torch alone.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-import io
-import pickle
-import types
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from sklearn.frozen import FrozenEstimator
 from torch.utils.data import Dataset
 
-_BY_VALUE = (torch.Tensor, torch.nn.Parameter)
-_SHARED = (type, types.ModuleType, types.FunctionType, FrozenEstimator, Dataset)
+from skens._training._objects import CODE, contents, walk
+
+_SHARED = (*CODE, FrozenEstimator, Dataset)  # neither searched for tensors nor copied
 
 
 class _Reduced:
@@ -33,34 +29,14 @@ class _Reduced:
         return self.reduced
 
 
-class _TensorFinder(pickle.Pickler):
-    """Collects the tensors that pickle comes to, and the objects that must not be copied."""
-
-    def __init__(self) -> None:
-        super().__init__(io.BytesIO())
-        self.tensors: list[torch.Tensor] = []
-        self.shared: list[object] = []
-
-    def persistent_id(self, value: Any) -> int | None:
-        if type(value) in _BY_VALUE and value.layout == torch.strided and not value.is_meta:
-            self.tensors.append(value)
-        elif isinstance(value, _SHARED):
-            self.shared.append(value)
-        elif not isinstance(value, torch.Tensor):
-            return None
-        return 0
-
-
-def with_tensors_by_value(state: dict[str, Any]) -> dict[str, Any]:
+def with_tensors_by_value(state: dict[str, object]) -> dict[str, object]:
     """A copy of `state` that is good for pickling only; or `state` itself, if it has no tensors."""
-    finder = _TensorFinder()
-    # If this fails, the caller's pickler reports why, or copes with it as cloudpickle may.
-    with contextlib.suppress(Exception):
-        finder.dump(state)
-    if not finder.tensors:
-        return state
-    memo = {id(value): value for value in finder.shared}
-    return copy.deepcopy(state, memo | {id(x): _by_value(x) for x in finder.tensors})
+    leaves = (torch.Tensor, *_SHARED)
+    found = list(walk(state, lambda value: [] if isinstance(value, leaves) else contents(value)))
+    tensors = [x for x in found if type(x) is torch.Tensor or type(x) is torch.nn.Parameter]
+    dense = {id(x): _by_value(x) for x in tensors if x.layout == torch.strided and not x.is_meta}
+    shared = {id(value): value for value in found if isinstance(value, _SHARED)}
+    return copy.deepcopy(state, shared | dense) if dense else state
 
 
 def _by_value(tensor: torch.Tensor) -> _Reduced:
