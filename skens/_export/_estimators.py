@@ -1,12 +1,11 @@
-"""Convert a fitted estimator to a sequence of torch modules, by its type.
-
-Ensembles and combiners convert themselves, in a method `_torch_steps`.
-"""
+"""Convert a fitted estimator to a sequence of torch modules, by its type."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol, runtime_checkable
 
 import torch
 from sklearn.base import BaseEstimator, is_classifier
@@ -20,7 +19,7 @@ from skorch import NeuralNet
 from torch import nn
 
 from skens._export._calibration import calibrator_module
-from skens._export._nets import SkorchNet, check_net, encodings, nets_module
+from skens._export._nets import SkorchNet, check_net, encodings, group_key, nets_module
 from skens._export._parts import (
     Formula,
     SideBySide,
@@ -36,26 +35,33 @@ from skens._export._transformers import (
     positions,
     transformer_module,
 )
-from skens._training._foreign import is_plain_net
+from skens._training._foreign import is_plain_net, unfrozen
 
 Steps = list[nn.Module]
+
+
+@runtime_checkable
+class _Exportable(Protocol):
+    """An ensemble or a combiner, which converts its own "transform" or "predict"."""
+
+    def _torch_steps(self, method: str) -> Steps: ...
 
 
 def predict_steps(estimator: BaseEstimator, *, as_member: bool = False) -> Steps:
     """Modules that compute a classifier's `predict_proba`, or a regressor's `predict`."""
     estimator = _unwrapped(estimator)
     classify = is_classifier(estimator)
-    methods = ["predict_proba"] if classify else ["predict", "_decide"]
+    method = "predict_proba" if classify else "predict"
     if isinstance(estimator, Pipeline):
-        return _pipeline(estimator, methods, as_member=as_member)
-    if hasattr(estimator, "_torch_steps"):
+        return _pipeline_steps(estimator, method, as_member=as_member)
+    if isinstance(estimator, _Exportable):
         return estimator._torch_steps("predict")
     if is_plain_net(estimator):
-        check_net(estimator, methods)
+        check_net(estimator, [method])
         return [SkorchNet(estimator, as_member=as_member and classify)]
     if isinstance(estimator, NeuralNet):
         check_is_fitted(estimator, "head_")
-        check_net(estimator, [*methods, "_predict"])
+        check_net(estimator, [method])
         flat = not classify and estimator._flat_target
         return [nets_module([estimator], scores=False), *[Formula(first_column)] * flat]
     if type(estimator) is TransformedTargetRegressor:
@@ -65,7 +71,7 @@ def predict_steps(estimator: BaseEstimator, *, as_member: bool = False) -> Steps
             nn.Sequential(*predict_steps(fold.estimator), calibrator_module(estimator, fold))
             for fold in estimator.calibrated_classifiers_
         ]
-        return [side_by_side(estimator, folds), Formula(mean_of_blocks, len(folds))]
+        return [_side_by_side(estimator, folds), Formula(mean_of_blocks, len(folds))]
     if (module := linear_module(estimator)) is None:
         raise refusal(
             estimator,
@@ -74,6 +80,30 @@ def predict_steps(estimator: BaseEstimator, *, as_member: bool = False) -> Steps
             "model's probabilities",
         )
     return [module]
+
+
+def members_module(
+    ensemble: BaseEstimator, named: Sequence[tuple[str, BaseEstimator]], *, multiclass: bool
+) -> nn.Module:
+    """The predictions of an ensemble's estimators side by side. Their names are for errors."""
+    method = "predict_proba" if is_classifier(ensemble) else "predict"
+    parts: Steps = []
+    for key, group in itertools.groupby(named, lambda pair: group_key(unfrozen(pair[1]))):
+        nets = []
+        for name, estimator in group:
+            with _error_context(name):
+                if key is not None:
+                    nets.append(unfrozen(estimator))
+                    check_net(nets[-1], [method, "forward", "forward_iter"])
+                    continue
+                parts.append(part := nn.Sequential(*predict_steps(estimator, as_member=True)))
+            if multiclass and not isinstance(estimator, FrozenEstimator | NeuralNet):
+                known, classes = estimator.classes_, ensemble.classes_
+                if len(known) < len(classes):  # those that its training rows lacked get zero
+                    part.append(Formula(torch.mm, mat2=known[:, None] == classes))
+        if nets:
+            parts.append(nets_module(nets, scores=False))
+    return _side_by_side(ensemble, parts)
 
 
 def _unwrapped(estimator: BaseEstimator) -> BaseEstimator:
@@ -91,7 +121,7 @@ def _unwrapped(estimator: BaseEstimator) -> BaseEstimator:
 
 
 @contextmanager
-def error_context(place: str) -> Iterator[None]:
+def _error_context(place: str) -> Iterator[None]:
     """Prefix a TypeError with the place in the estimator that can't be exported."""
     try:
         yield
@@ -99,18 +129,17 @@ def error_context(place: str) -> Iterator[None]:
         raise TypeError(f"In {place}: {error}") from error.__cause__
 
 
-def _pipeline(pipeline: Pipeline, methods: list[str], *, as_member: bool | None) -> Steps:
-    """All steps transform, but the last one predicts unless `as_member` is None."""
-    if type(pipeline) is not Pipeline:
-        check_not_overridden(pipeline, methods)
+def _pipeline_steps(pipeline: Pipeline, method: str, *, as_member: bool = False) -> Steps:
+    """All steps transform, except that the last one runs `method`."""
+    check_not_overridden(pipeline, [method])
     named = [pair for pair in pipeline.steps if pair[1] not in (None, "passthrough")]
     steps: Steps = []
     for name, step in named:
-        with error_context(f"step {name!r}"):
-            last = as_member is not None and name == named[-1][0]
-            modules = (
-                predict_steps(step, as_member=bool(as_member)) if last else _transform_steps(step)
-            )
+        with _error_context(f"step {name!r}"):
+            if method != "transform" and name == named[-1][0]:
+                modules = predict_steps(step, as_member=as_member)
+            else:
+                modules = _transform_steps(step)
             if steps and encodings(nn.Sequential(*modules)) != {None}:
                 raise refusal(
                     step,
@@ -122,7 +151,7 @@ def _pipeline(pipeline: Pipeline, methods: list[str], *, as_member: bool | None)
     return steps
 
 
-def side_by_side(estimator: BaseEstimator, parts: Sequence[nn.Module]) -> nn.Module:
+def _side_by_side(estimator: BaseEstimator, parts: Sequence[nn.Module]) -> nn.Module:
     """The parts side by side, which must all take the same matrix for a table."""
     if len(set().union(*map(encodings, parts))) > 1:
         raise refusal(
@@ -137,8 +166,8 @@ def _transform_steps(step: BaseEstimator) -> Steps:
     if type(step) is FrozenEstimator:
         return _transform_steps(step.estimator)
     if isinstance(step, Pipeline):
-        return _pipeline(step, ["transform"], as_member=None)
-    if hasattr(step, "_torch_steps"):
+        return _pipeline_steps(step, "transform")
+    if isinstance(step, _Exportable):
         return _unwrapped(step)._torch_steps("transform")
     if type(step) is ColumnTransformer:
         return [SideBySide(_branches(_unwrapped(step)))]
@@ -149,7 +178,7 @@ def _branches(step: ColumnTransformer) -> Iterator[nn.Module]:
     for name, part, columns in step.transformers_:
         if (span := step.output_indices_[name]).stop > span.start:
             steps: Steps = [columns_module(step.n_features_in_, positions(step, columns))]
-            with error_context(f"transformer {name!r}"):
+            with _error_context(f"transformer {name!r}"):
                 steps += _transform_steps(part)
                 if encodings(nn.Sequential(*steps)) != {None}:
                     why = "it encodes categories, dates or text inside a ColumnTransformer"

@@ -102,8 +102,10 @@ def encodings(part: nn.Module) -> set[str | None]:
     return {each.encoding for each in part.modules() if isinstance(each, Nets)} or {None}
 
 
-def group_key(net: NeuralNet) -> tuple:
-    """What nets must have in common to be exported by one call to `nets_module`."""
+def group_key(net: object) -> tuple | None:
+    """What the nets of a `nets_module` must share. None for all but nets that skens has trained."""
+    if not (isinstance(net, NeuralNet) and hasattr(net, "head_")):
+        return None
     unique = id(net) if callable(net.predict_nonlinearity) else None
     module = _module_of(net)
     reading = net.input_kinds_, float_type(module), getattr(net, "n_features_in_", None)

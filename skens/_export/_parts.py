@@ -107,11 +107,6 @@ def mean_of_blocks(table: torch.Tensor, count: int) -> torch.Tensor:
     return torch.where(present, values, 0.0).sum(1) / present.to(values.dtype).sum(1)
 
 
-def sum_of_blocks(table: torch.Tensor, count: int) -> torch.Tensor:
-    """The sum of `count` equally wide blocks of columns."""
-    return table.reshape(table.shape[0], count, -1).sum(1)
-
-
 def first_column(values: torch.Tensor) -> torch.Tensor:
     """The first column of a matrix, as a vector."""
     return values[:, 0]

@@ -12,16 +12,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx.experimental import symbolic_shapes
 from torch.overrides import TorchFunctionMode
 
 from skens._training._head import primary
 from skens._utils._tensors import call, tensors_in
 from skens._utils._typing import TensorTree
 from skens._utils._warnings import warn
-
-# The ONNX exporter only narrows the range of a size, which an older torch does not look at.
-_is_fixed = getattr(symbolic_shapes, "has_static_value", symbolic_shapes.is_concrete_int)
 
 
 def call_module(module: nn.Module, X: TensorTree) -> torch.Tensor:
@@ -35,13 +31,18 @@ def call_module(module: nn.Module, X: TensorTree) -> torch.Tensor:
     )
     with _RefuseLen(message) if torch.onnx.is_in_onnx_export() else contextlib.nullcontext():
         output = primary(call(module, X))
-    if _is_fixed(rows):
+    if not _is_dynamic(rows):
         warn(message)
     return output
 
 
 def _is_dynamic(size: int | torch.SymInt) -> bool:
-    return isinstance(size, torch.SymInt) and not _is_fixed(size)
+    if not isinstance(size, torch.SymInt):
+        return False
+    from torch.fx.experimental import symbolic_shapes  # which imports SymPy, and is slow
+
+    # The ONNX exporter only narrows the range of a size, which an older torch does not look at.
+    return not getattr(symbolic_shapes, "has_static_value", symbolic_shapes.is_concrete_int)(size)
 
 
 class _RefuseLen(TorchFunctionMode):

@@ -5,12 +5,13 @@ from skens.ensemble._adversarial import AdversarialTrainingClassifier, Adversari
 from skens.ensemble._bagging import BaggingClassifier, BaggingRegressor
 from skens.ensemble._fast_geometric import FastGeometricClassifier, FastGeometricRegressor
 from skens.ensemble._fusion import FusionClassifier, FusionRegressor
-from skens.ensemble._gradient_boosting import GradientBoostingClassifier, GradientBoostingRegressor
-from skens.ensemble._snapshot import SnapshotEnsembleClassifier, SnapshotEnsembleRegressor
-from skens.ensemble._soft_boosting import (
+from skens.ensemble._gradient_boosting import (
+    GradientBoostingClassifier,
+    GradientBoostingRegressor,
     SoftGradientBoostingClassifier,
     SoftGradientBoostingRegressor,
 )
+from skens.ensemble._snapshot import SnapshotEnsembleClassifier, SnapshotEnsembleRegressor
 from skens.ensemble._stacking import StackingClassifier, StackingRegressor
 from skens.ensemble._voting import VotingClassifier, VotingRegressor
 

@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from skorch import NeuralNet
+from torch import nn
 
 from skens._data._inputs import Inputs
+from skens._export._nets import scores_module
+from skens._export._parts import Formula
 from skens._training._head import Head, primary
+from skens._training._probe import wants_variance
 from skens._training._step import Step
+from skens.ensemble._aggregation import Aggregation
 from skens.ensemble._base import BaseEnsemble, no_parameter
-from skens.ensemble._members import Rows
+from skens.ensemble._devices import check_one_device
+from skens.ensemble._members import Members, Rows
 from skens.nets._predict import in_target_units, predict_scores
 
 
@@ -25,6 +32,62 @@ class AdditiveEnsemble(BaseEnsemble):
     combiner: None = no_parameter()
 
     _sums_scores = True
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_one_device(self, "needs the other members' outputs in each member's loss")
+        if wants_variance(self.estimator):
+            raise ValueError(
+                f"The net has distribution='normal', but a member of {type(self).__name__} is a "
+                "term in a sum, and has no variance of its own. Leave distribution out, or use an "
+                "ensemble whose members stand alone, such as VotingRegressor."
+            )
+
+
+class ScoreSum(Aggregation):
+    """``offset + factor * sum(scores)``, where scores are logits or regression outputs.
+
+    For a classifier, the softmax or sigmoid of that sum gives the probabilities.
+    """
+
+    def __init__(self, members: Members, factor: float, offset: np.ndarray | None = None) -> None:
+        super().__init__(members)
+        self.head, self.factor = Head(**members.estimators[0].head_), float(factor)
+        self.offset = torch.zeros(1).double() if offset is None else as_scores(offset, self.head)
+
+    def scores(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
+        """Each member's logits, or for regression its predictions."""
+
+        def alone(net: NeuralNet, inputs: Inputs, rows: Rows) -> np.ndarray:
+            return predict_scores(net, inputs, rows, self.members.device).numpy()
+
+        return self.members.outputs(inputs, rows, alone, scores=True)
+
+    def predict(self, inputs: Inputs, rows: Rows) -> np.ndarray:
+        total = torch.from_numpy(np.sum(self.scores(inputs, rows), axis=0))
+        return self.head.prediction(self.offset + self.factor * total).numpy()
+
+    def predict_held_out(self, inputs: Inputs) -> np.ndarray:
+        values = np.full((len(inputs), self.members.n_outputs), np.nan)
+        rows = self.members.estimators[0].held_out_rows_  # the same for all members
+        values[rows] = self.predict(inputs, rows)
+        return values
+
+    def predict_steps(self) -> list[nn.Module]:
+        nets = self.members.estimators
+        link = Formula(_predict_sum, len(nets), self.head, factor=[self.factor], offset=self.offset)
+        return [scores_module(nets), link]
+
+
+def _predict_sum(
+    table: torch.Tensor, count: int, head: Head, factor: torch.Tensor, offset: torch.Tensor
+) -> torch.Tensor:
+    return head.prediction(offset + factor * table.reshape(table.shape[0], count, -1).sum(1))
+
+
+def as_scores(values: np.ndarray, head: Head) -> torch.Tensor:
+    """One value for each class or target, reduced to one logit if that is all the net emits."""
+    return torch.tensor(values[1:] - values[:1] if head.task == "binary" else values)
 
 
 class FixedMembers:

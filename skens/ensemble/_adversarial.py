@@ -94,8 +94,7 @@ class _Adversarial(BaseEnsemble):
     epsilon: float = 0.01
     clip: bool | tuple[float, float] = False
 
-    def _check_params(self) -> None:
-        super()._check_params()
+    def make_plan(self) -> Plan:
         if not (is_number(self.epsilon) and 0 <= self.epsilon <= 1):
             raise ValueError(
                 f"epsilon={self.epsilon!r} is not valid. Set it to a share of each feature's "
@@ -108,9 +107,7 @@ class _Adversarial(BaseEnsemble):
                 f"clip={clip!r} is not valid. Set it to False, to True for each feature's training "
                 "range, or to (low, high)."
             )
-
-    def make_plan(self) -> Plan:
-        return _AdversarialPlan(self.epsilon, self.clip)
+        return _AdversarialPlan(self.epsilon, clip)
 
 
 @with_sections(_PARAMETERS)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from skens._data._inputs import Inputs
 from skens._training._plan import Plan
 from skens._utils._checks import check_option, is_number
 from skens._utils._warnings import warn
-from skens.ensemble._aggregation import Mean
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._context import FitContext
 from skens.ensemble._docs import with_sections
@@ -75,8 +73,7 @@ class _Bagging(BaseEnsemble):
 
     _takes_any_estimator = True
 
-    def _check_params(self) -> None:
-        super()._check_params()
+    def make_plan(self) -> Plan:
         check_option("bootstrap", self.bootstrap, [True, False])
         check_option("resample", self.resample, ["fit", "batch"])
         check_option("oob_score", self.oob_score, [True, False])
@@ -90,21 +87,16 @@ class _Bagging(BaseEnsemble):
             raise ValueError(
                 "resample='batch' draws with replacement, but bootstrap=False. Change one of them."
             )
-        if self.oob_score and not self._replaces and isinstance(size, float) and size == 1:
+        replaces = self.bootstrap and self.resample == "fit"
+        if self.oob_score and not replaces and isinstance(size, float) and size == 1:
             raise ValueError(
                 "oob_score=True needs rows that a member never sees, but each sees all. Set "
                 "bootstrap=True and resample='fit', or max_samples below 1.0."
             )
-
-    @property
-    def _replaces(self) -> bool:
-        return self.bootstrap and self.resample == "fit"
-
-    def make_plan(self) -> Plan:
-        return _BaggingPlan(self.max_samples, self._replaces, self.resample == "batch")
+        return _BaggingPlan(size, replaces, self.resample == "batch")
 
     def _after_training(self, fit: FitContext) -> None:
-        aggregation = cast(Mean, self._aggregation())
+        aggregation = self._aggregation()
         self.estimators_samples_ = list(aggregation.members.samples)
         if not self.oob_score:
             return
@@ -124,14 +116,12 @@ class _Bagging(BaseEnsemble):
 
 def _out_of_bag_table(members: Members, inputs: Inputs) -> np.ndarray:
     """The members' predictions, with NaN where one drew the row or used it for early stopping."""
-
-    def unused_rows(position: int) -> np.ndarray:
-        held_out = getattr(members.estimators[position], "held_out_rows_", [])
-        used = np.concatenate([np.asarray(members.samples[position]), held_out])
-        return np.setdiff1d(np.arange(len(inputs)), used)
-
-    rows = [{i: unused_rows(i) for i in positions} for positions in members.positions]
-    return np.hstack([members.mean_on_rows(inputs, rows_of) for rows_of in rows])
+    unused = []
+    for estimator, drawn in zip(members.estimators, members.samples, strict=True):
+        used = np.concatenate([drawn, getattr(estimator, "held_out_rows_", [])])
+        unused.append((estimator, np.setdiff1d(np.arange(len(inputs)), used)))
+    by_member = ([unused[position] for position in member] for member in members.positions)
+    return np.hstack([members.mean_on_rows(inputs, pairs) for pairs in by_member])
 
 
 @with_sections(_PARAMETERS, _ATTRIBUTES, _OOB_PROBABILITIES)

@@ -17,6 +17,8 @@ from sklearn.utils import Bunch, Tags, get_tags
 
 from skens._data._data import Data, read_data
 from skens._data._inputs import Inputs
+from skens._export import to_torch
+from skens._export._parts import Formula, check_not_overridden, first_column
 from skens._stack._cache import forget
 from skens._training._divergence import undone_on_error
 from skens._training._plan import Plan
@@ -34,10 +36,15 @@ from skens._utils._interrupt import PartlyFitted, interruptible
 from skens._utils._seeds import draw_seeds
 from skens._utils._typing import ArrayLike, InputLike, Labels, PathLike, RandomStateLike
 from skens._utils._warnings import warn
-from skens.ensemble._aggregation import Aggregation, FinalStep, Mean
-from skens.ensemble._combining import final_step_name, fit_final_step, prepare_final_step
+from skens.ensemble._aggregation import Aggregation
 from skens.ensemble._context import FitContext
 from skens.ensemble._devices import Devices, check_devices
+from skens.ensemble._final_step import (
+    FinalStep,
+    final_step_name,
+    fit_final_step,
+    prepare_final_step,
+)
 from skens.ensemble._folds import CVLike, choose_folds
 from skens.ensemble._hashing import with_tensors_by_value
 from skens.ensemble._interrupts import keep_trained_members
@@ -76,7 +83,9 @@ class _EnsembleMeta(ABCMeta):
     So ``class Mine(ClassifierMixin, BaseEnsemble)`` inherits a classifier's methods and parameters.
     """
 
-    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict, **options: Any) -> Any:
+    def __new__(
+        cls, name: str, bases: tuple[type, ...], namespace: dict, **options: object
+    ) -> type:
         for mixin, task_class in TASK_CLASSES.items():
             ancestors = {ancestor for base in bases for ancestor in base.__mro__}
             if mixin in ancestors and task_class not in ancestors:
@@ -169,7 +178,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         members, name = Members(self), final_step_name(self)
         if name and getattr(self, f"{name}_") is not None:
             return FinalStep(members, name)
-        return Mean(members)
+        return Aggregation(members)
 
     def _check_params(self) -> None:
         name = type(self).__name__
@@ -389,10 +398,8 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         A classifier's are in the order of `classes_`, with zero for labels that a member lacks.
         """
         aggregation = self._aggregation()
-        align, advice = (
-            aggregation.members.align,
-            "the members don't fit in one array. Use transform",
-        )
+        align = aggregation.members.align
+        advice = "the members don't fit in one array. Use transform"
 
         def aligned(inputs: Inputs, rows: Rows) -> np.ndarray:
             outputs = enumerate(aggregation.member_outputs(inputs, rows))
@@ -443,14 +450,10 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
             gives, or a regressor's `predict`. For a table with categories, dates or text, the
             tensor is ``encoder_.transform(X)``.
         """
-        from skens._export import to_torch
-
         return to_torch(self)
 
     def _torch_steps(self, method: str) -> list[torch.nn.Module]:
         """Modules that compute `transform` or, for "predict", `predict_proba` or `predict`."""
-        from skens._export._parts import Formula, check_not_overridden, first_column
-
         if method == "transform":
             check_not_overridden(self, ["transform"])
             return self._aggregation().transform_steps()
@@ -509,10 +512,9 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        others = other_estimators(self.estimator)
-        inputs = [get_tags(estimator).input_tags for estimator in others]
         given = list(listed_members(self.estimator).values()) or [self.estimator]
-        tags.input_tags.sparse = all(each.sparse for each in inputs)
+        others = other_estimators(self.estimator)
+        tags.input_tags.sparse = all(get_tags(each).input_tags.sparse for each in others)
         tags.input_tags.allow_nan = all(map(_allows_nan, given))
         tags.input_tags.three_d_array = not others
         return tags

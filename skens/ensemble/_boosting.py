@@ -10,44 +10,26 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from skorch import NeuralNet
+from torch import nn
 
 from skens._data._data import Data
 from skens._data._inputs import Inputs
+from skens._export._nets import scores_module
+from skens._export._parts import Formula
+from skens._training._head import Head
 from skens._training._jobs import Job, Result
 from skens._training._plan import Plan
 from skens._training._step import Step
 from skens._utils._checks import check_positive, is_number
 from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
-from skens.ensemble._additive import AdditiveEnsemble, FixedMembers
-from skens.ensemble._aggregation import BoostedSum, as_scores, staged_predictions
+from skens.ensemble._additive import AdditiveEnsemble, FixedMembers, ScoreSum, as_scores
 from skens.ensemble._context import FitContext
-from skens.ensemble._devices import check_one_device
-from skens.ensemble._members import ByFold, Members
+from skens.ensemble._devices import available_device
+from skens.ensemble._members import ByFold, Members, Rows
 from skens.ensemble._stopping import uses_absolute_error, validation_loss, validation_split
-from skens.ensemble._tasks import EnsembleClassifier
 from skens.nets import NetRegressor
-
-PARAMETERS = """
-shrinkage_rate : float, default=1.0
-    The factor, in (0, 1], on each member in the sum.
-n_iter_no_change : int, optional
-    Stop once this many members in a row fail to lower the loss on held-out rows, and keep those up
-    to the best. By default no row is held out.
-validation_fraction : float, default=0.1
-    The share of rows, or of groups, that `n_iter_no_change` holds out.
-tol : float, default=1e-4
-    The share by which a member must lower that loss.
-"""
-ATTRIBUTES = """
-init_ : ndarray of shape (n_outputs,)
-    F₀, the constant that the sum starts from.
-n_estimators_ : int
-    The number of members that were kept.
-validation_loss_ : list of float
-    With `n_iter_no_change`: the held-out loss after each member that was trained. It is the log
-    loss, or the mean squared error, or the mean absolute error under `L1Loss`.
-"""
+from skens.nets._predict import predict_scores
 
 
 @dataclass
@@ -69,6 +51,24 @@ class BoostingPlan(Plan):
     def member_losses(self, step: Step, before: torch.Tensor) -> torch.Tensor:
         """The loss of each member, given the sum before it."""
         return step.squared_error(step.scores, step._negative_gradient(before)) + step._penalties()
+
+
+class BoostedSum(ScoreSum):
+    """A sum whose terms predict nothing by themselves, so that `transform` gives their scores."""
+
+    def member_outputs(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
+        scores = self.scores(inputs, rows)
+        if self.head.task == "binary":  # a single logit z stands for the two logits (0, z)
+            return [np.hstack([np.zeros_like(logit), logit]) for logit in scores]
+        return scores
+
+    def transform_steps(self) -> list[nn.Module]:
+        padding = [Formula(_two_logits)] if self.head.task == "binary" else []
+        return [scores_module(self.members.estimators), *padding]
+
+
+def _two_logits(logits: torch.Tensor) -> torch.Tensor:
+    return torch.stack([torch.zeros_like(logits), logits], dim=2).flatten(1)
 
 
 def _best_constant(data: Data, net: NeuralNet, partial: bool) -> np.ndarray:
@@ -103,7 +103,6 @@ class Boosting(AdditiveEnsemble):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_one_device(self, "trains each member on the errors of those before it")
         if not (is_number(self.shrinkage_rate) and 0 < self.shrinkage_rate <= 1):
             raise ValueError(
                 f"shrinkage_rate={self.shrinkage_rate!r} is not valid. Give a number in (0, 1]."
@@ -138,23 +137,20 @@ class Boosting(AdditiveEnsemble):
             return job
 
         kept = [result.estimator for result in fitted[None].values()]
-        stages = self._train_stages(fit, kept, self.n_estimators, new_job)
-        nets: Iterable[NeuralNet] = itertools.chain(kept, stages)
+        nets: Iterable[NeuralNet] = self._train_stages(fit, kept, self.n_estimators, new_job)
         if self.n_iter_no_change is not None:
             fit.rows[None], rows = validation_split(data, self.validation_fraction, self._seed)
             nets, validated = itertools.tee(nets)
             losses: list[float] = []
-            best_count = 1
-            for count, values in enumerate(
-                staged_predictions(validated, data.inputs, rows, self), 1
-            ):
+            best = 1
+            for count, values in enumerate(self._predict_stages(validated, data.inputs, rows), 1):
                 losses.append(validation_loss(values, data, rows, net))
-                if losses[-1] < losses[best_count - 1] * (1 - self.tol):
-                    best_count = count
-                if count - best_count >= self.n_iter_no_change and count >= len(kept):
+                if losses[-1] < losses[best - 1] * (1 - self.tol):
+                    best = count
+                if count - best >= self.n_iter_no_change and count >= len(kept):
                     break
             self.validation_loss_ = losses
-            nets = itertools.islice(nets, max(len(kept), best_count))
+            nets = itertools.islice(nets, max(len(kept), best))
         fitted[None] = dict(enumerate(map(Result, nets)))
 
     def _train_further(self, fit: FitContext, fitted: ByFold) -> None:
@@ -167,7 +163,8 @@ class Boosting(AdditiveEnsemble):
     def _train_stages(
         self, fit: FitContext, kept: list[NeuralNet], count: int, job: Callable[[int, Plan], Job]
     ) -> Iterator[NeuralNet]:
-        """Train the members after `kept`, up to `count` in all, as the iterator is consumed."""
+        """Yield `kept` and then new members, up to `count`. Each is trained when it is needed."""
+        yield from kept
         plan, indices = self.make_plan(), range(len(kept), count)
         plan.fixed = FixedMembers(kept, fit.data.inputs, fit.rows.get(None))
         if plan.together:
@@ -186,18 +183,19 @@ class Boosting(AdditiveEnsemble):
     def _aggregation(self) -> BoostedSum:
         return BoostedSum(Members(self), self._rate, self.init_)
 
+    def _predict_stages(
+        self, nets: Iterable[NeuralNet], inputs: Inputs, rows: Rows
+    ) -> Iterator[np.ndarray]:
+        """The prediction after each of `nets`, which may still be in training."""
+        total, device = torch.zeros(()), available_device(self.device)
+        for net in nets:
+            head, total = Head(**net.head_), total + predict_scores(net, inputs, rows, device)
+            yield head.prediction(as_scores(self.init_, head) + self._rate * total).numpy()
+
     def _staged(self, X: InputLike) -> Iterator[np.ndarray]:
         """The probabilities or targets after each member, as matrices."""
-        return staged_predictions(Members(self).estimators, Inputs.for_fitted(X, self), None, self)
+        return self._predict_stages(Members(self).estimators, Inputs.for_fitted(X, self), None)
 
     def staged_predict(self, X: InputLike) -> Iterator[np.ndarray]:
         """The result of `predict` after each member in turn."""
         return map(self._decide, self._staged(X))
-
-
-class BoostingClassifier(Boosting, EnsembleClassifier):
-    """A boosted classifier. Its members' outputs are their terms in the logits."""
-
-    def staged_predict_proba(self, X: InputLike) -> Iterator[np.ndarray]:
-        """The result of `predict_proba` after each member in turn."""
-        return self._staged(X)

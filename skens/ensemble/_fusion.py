@@ -8,10 +8,8 @@ import torch
 
 from skens._training._plan import Plan
 from skens._training._step import Step
-from skens.ensemble._additive import AdditiveEnsemble, FixedMembers
-from skens.ensemble._aggregation import ScoreSum
+from skens.ensemble._additive import AdditiveEnsemble, FixedMembers, ScoreSum
 from skens.ensemble._context import FitContext
-from skens.ensemble._devices import check_one_device
 from skens.ensemble._docs import with_sections
 from skens.ensemble._members import ByFold, Members
 from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
@@ -33,10 +31,6 @@ class _FusionPlan(Plan):
 
 
 class _Fusion(AdditiveEnsemble):
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_one_device(self, "trains them all in one step, by one loss")
-
     def make_plan(self) -> Plan:
         return _FusionPlan()
 

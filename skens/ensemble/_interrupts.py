@@ -7,8 +7,8 @@ import contextlib
 from sklearn.base import BaseEstimator
 
 from skens._training._jobs import Result
-from skens.ensemble._combining import use_untrained_final_step
 from skens.ensemble._context import FitContext
+from skens.ensemble._final_step import use_untrained_final_step
 from skens.ensemble._members import ByFold, Members
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -22,7 +22,7 @@ from skens.ensemble._devices import available_device
 from skens.ensemble._folds import Fold
 from skens.ensemble._stacked import stacked_outputs
 from skens.ensemble._templates import Template
-from skens.nets._predict import predict, predict_scores
+from skens.nets._predict import predict
 
 #: Indices into the rows of `X`, or None for all rows.
 Rows: TypeAlias = np.ndarray | None
@@ -113,31 +113,24 @@ class Members:
         members = zip(self.names, self.labels, strict=True)
         return [(name, label) for name, labels in members for label in labels]
 
-    def stacked(self, inputs: Inputs, rows: Rows, **options: bool) -> Sequence[np.ndarray | None]:
-        """Each estimator's output from a stacked pass, or None if it must be run by itself."""
-        if self.ensemble.vectorize is False:
-            return [None] * len(self.estimators)
-        return stacked_outputs(self.ensemble, self.estimators, inputs, rows, self.device, **options)
-
-    def scores(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
-        """Each estimator's logits, or for regression its predictions."""
-        pairs = zip(self.estimators, self.stacked(inputs, rows, scores=True), strict=True)
-        return [
-            predict_scores(net, inputs, rows, self.device).numpy() if output is None else output
-            for net, output in pairs
-        ]
-
-    def predict_estimators(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
-        """Each estimator's probabilities, or for regression its predictions."""
-        pairs = zip(self.estimators, self.stacked(inputs, rows), strict=True)
-        return [
-            self.predict_one(estimator, inputs, rows) if output is None else output
-            for estimator, output in pairs
-        ]
+    def outputs(
+        self,
+        inputs: Inputs,
+        rows: Rows,
+        alone: Callable[[BaseEstimator, Inputs, Rows], np.ndarray],
+        **options: bool,
+    ) -> list[np.ndarray]:
+        """Each estimator's output from `stacked_outputs` with these options, or else `alone`."""
+        estimators, ensemble = self.estimators, self.ensemble
+        stacked: Sequence[np.ndarray | None] = [None] * len(estimators)
+        if ensemble.vectorize is not False:
+            stacked = stacked_outputs(ensemble, estimators, inputs, rows, self.device, **options)
+        pairs = zip(estimators, stacked, strict=True)
+        return [alone(each, inputs, rows) if output is None else output for each, output in pairs]
 
     def predict(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
         """Each member's probabilities or predictions, averaged over its folds."""
-        outputs = self.predict_estimators(inputs, rows)
+        outputs = self.outputs(inputs, rows, self.predict_one)
         if not self.folds:
             return outputs
         return [np.mean([outputs[i] for i in member], axis=0) for member in self.positions]
@@ -174,15 +167,17 @@ class Members:
                 table[rows] = np.hstack([self.predict_one(e, inputs, rows) for e in estimators])
         return table
 
-    def mean_on_rows(self, inputs: Inputs, rows_of: Mapping[int, np.ndarray]) -> np.ndarray:
-        """The mean prediction for each row, if estimator `i` predicts only `rows_of[i]`.
+    def mean_on_rows(
+        self, inputs: Inputs, pairs: Iterable[tuple[BaseEstimator, np.ndarray]]
+    ) -> np.ndarray:
+        """The mean prediction for each row, where each estimator predicts only its paired rows.
 
         Rows that no estimator predicts are NaN.
         """
         total, counts = np.zeros((len(inputs), self.n_outputs)), np.zeros((len(inputs), 1))
-        for position, rows in rows_of.items():
+        for estimator, rows in pairs:
             if len(rows):
-                total[rows] += self.predict_one(self.estimators[position], inputs, rows)
+                total[rows] += self.predict_one(estimator, inputs, rows)
                 counts[rows] += 1
         return total / np.where(counts > 0, counts, np.nan)
 

@@ -108,6 +108,7 @@ class Restart(NamedTuple):
             )
         if unchanged and self.shared:
             warn(
-                f"reinitialize can't reset {preview(unchanged)}, so all members start with the same "
-                "values there. Give the module as a class, or give it a reset_parameters method."
+                f"reinitialize can't reset {preview(unchanged)}, so all members start with the "
+                "same values there. Give the module as a class, or give it a reset_parameters "
+                "method."
             )

@@ -11,7 +11,6 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
-from skens._training._probe import wants_variance
 from skens._utils._checks import check_option
 from skens._utils._typing import ArrayLike, InputLike
 from skens.combine._base import BaseCombiner
@@ -120,15 +119,6 @@ class EnsembleRegressor(RegressorMixin, BaseEnsemble):
         Each net trains for its `max_epochs`, or for one epoch if that is "auto".
         """
         return self._partial_fit((X, y, sample_weight, groups))
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        if self._sums_scores and wants_variance(self.estimator):
-            raise ValueError(
-                f"The net has distribution='normal', but a member of {type(self).__name__} is a "
-                "term in a sum, and has no variance of its own. Leave distribution out, or use an "
-                "ensemble whose members stand alone, such as VotingRegressor."
-            )
 
     def predict(self, X: InputLike, return_std: bool = False) -> Any:
         """The predictions, in the shape and units of the `y` given to `fit`.

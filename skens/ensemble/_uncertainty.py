@@ -21,9 +21,9 @@ from skens._training._skorch import overridden
 from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
 from skens.combine._base import BaseCombiner
-from skens.ensemble._aggregation import FinalStep
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._devices import Devices
+from skens.ensemble._final_step import FinalStep
 from skens.ensemble._members import Members, Rows
 from skens.nets import NetRegressor
 from skens.nets._predict import predict_moments
@@ -62,7 +62,7 @@ def _entropies(members: Members, inputs: Inputs, rows: Rows) -> np.ndarray:
         terms = entr(proba) + entr(1 - proba) if members.task == "multilabel" else entr(proba)
         return terms.sum(axis=1)
 
-    outputs, weights = members.predict_estimators(inputs, rows), _weights(members)
+    outputs, weights = members.outputs(inputs, rows, members.predict_one), _weights(members)
     mixture, aleatoric = np.zeros(()), np.zeros(())
     for index, positions in enumerate(members.positions):
         for position in filter(weights.item, positions):
@@ -111,13 +111,12 @@ def _mixture_moments(members: Members, inputs: Inputs, rows: Rows) -> np.ndarray
     """The prediction, the noise variance and the variance of the means, side by side."""
     aggregation, width = members.ensemble._aggregation(), members.n_outputs
 
-    def unstacked(estimator: BaseEstimator) -> np.ndarray:
+    def alone(estimator: BaseEstimator, inputs: Inputs, rows: Rows) -> np.ndarray:
         if _gives_variance(estimator):
             return _moments(estimator, inputs, rows, members.device)
         return members.predict_one(estimator, inputs, rows)
 
-    pairs = zip(members.estimators, members.stacked(inputs, rows, moments=True), strict=True)
-    outputs = [unstacked(estimator) if output is None else output for estimator, output in pairs]
+    outputs = members.outputs(inputs, rows, alone, moments=True)
     weights, means = _weights(members), np.stack([output[:, :width] for output in outputs])
     mean = aggregation.combine(np.hstack([means[each].mean(axis=0) for each in members.positions]))
     epistemic = np.average((means - mean) ** 2, axis=0, weights=weights)
@@ -130,7 +129,7 @@ def _mixture_moments(members: Members, inputs: Inputs, rows: Rows) -> np.ndarray
 def _final_estimator_moments(members: Members, inputs: Inputs, rows: Rows) -> np.ndarray:
     """The same three parts in stacking, of which the last is zero."""
     final = members.ensemble.final_estimator_
-    name = type(final).__name__
+    name = "mean of the members" if final is None else type(final).__name__  # after Ctrl-C
     if not _gives_variance(final):
         raise ValueError(
             f"return_std=True asks the final estimator, but this {name} gives no standard "
@@ -149,7 +148,7 @@ def _gives_variance(model: BaseEstimator) -> bool:
         return False
     if isinstance(model, BaseEnsemble) and not pools_predictions(model):
         return hasattr(model, "final_estimator_") and _gives_variance(model.final_estimator_)
-    return "return_std" in inspect.signature(model.predict).parameters
+    return model is not None and "return_std" in inspect.signature(model.predict).parameters
 
 
 def _moments(model: BaseEstimator, inputs: Inputs, rows: Rows, device: Devices) -> np.ndarray:

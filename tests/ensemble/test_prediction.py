@@ -22,7 +22,7 @@ from skens import (
     VotingClassifier,
     VotingRegressor,
 )
-from skens.ensemble import _additive, _aggregation, _base
+from skens.ensemble import _additive, _base, _boosting
 from skens.nets import SoftTree
 from tests.helpers import ENSEMBLES, Net, batch_norm, classifier, flat, log_softmax, regressor
 
@@ -317,8 +317,8 @@ def test_boosting_predicts_a_row_once_for_each_member(blobs, monkeypatch):
         counts.setdefault(id(net), np.zeros(len(inputs)))[... if rows is None else rows] += 1
         return plain(net, inputs, rows, device)
 
-    counts, plain = {}, _aggregation.predict_scores
-    for module in (_aggregation, _additive):
+    counts, plain = {}, _boosting.predict_scores
+    for module in (_boosting, _additive):
         monkeypatch.setattr(module, "predict_scores", counted)
     GradientBoostingClassifier(classifier(max_epochs=1), 3, n_iter_no_change=3).fit(*blobs)
     assert_array_equal(list(counts.values())[:2], np.ones((2, 120)))

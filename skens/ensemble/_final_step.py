@@ -1,4 +1,4 @@
-"""Check and fit an ensemble's final step: its `combiner` or its `final_estimator`."""
+"""Check, fit and apply an ensemble's final step: its `combiner` or its `final_estimator`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,18 @@ from dataclasses import replace
 
 import numpy as np
 from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier
+from skorch import NeuralNet
+from torch import nn
 
 from skens._data._data import Data
 from skens._data._inputs import Inputs
-from skens._training._foreign import check_foreign, why_foreign
+from skens._export._estimators import members_module
+from skens._export._transformers import columns_module
+from skens._training._foreign import check_foreign, predict_foreign, why_foreign
 from skens._training._jobs import Job
 from skens._training._trainer import Trainer
 from skens._utils._checks import preview
@@ -22,7 +27,62 @@ from skens.combine import ArithmeticCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
 from skens.combine._targets import Targets
-from skens.ensemble._aggregation import is_frozen_combiner, is_standard_combiner
+from skens.ensemble._aggregation import Aggregation
+from skens.ensemble._members import Members, expand_to_classes
+from skens.nets._predict import predict
+
+
+class FinalStep(Aggregation):
+    """Applies the fitted step that came from the parameter `name` to the members' predictions."""
+
+    def __init__(self, members: Members, name: str) -> None:
+        super().__init__(members)
+        self.name, self.step = name, getattr(members.ensemble, f"{name}_")
+
+    def combine(self, table: np.ndarray) -> np.ndarray:
+        step = self.step
+        if self.name == "combiner" and not isinstance(step, BaseCombiner) and np.isnan(table).any():
+            return super().combine(table)  # out-of-bag predictions, which a classifier can't take
+        return self.apply(table)
+
+    def apply(self, table: np.ndarray) -> np.ndarray:
+        """The step's prediction, with a column for each of the ensemble's outputs."""
+        step, members = self.step, self.members
+        if (columns := self._columns()) is not None:
+            step, table = step.estimator, table[:, columns]
+        if _is_standard_combiner(step) and type(step).predict_proba is BaseCombiner.predict_proba:
+            return step._probabilities(table)
+        inputs = Inputs(table, type(step).__name__)
+        if isinstance(step, NeuralNet) and not why_foreign(step):
+            return predict(step, inputs)
+        values = predict_foreign(step, inputs, None, classify=members.task != "regression")
+        if values.shape[1] == members.n_outputs:
+            return values
+        return expand_to_classes(values, step.classes_, members.ensemble.classes_)
+
+    def predict_steps(self) -> list[nn.Module]:
+        steps, multiclass = self.transform_steps(), self.members.task == "multiclass"
+        if (columns := self._columns()) is not None:
+            steps.append(columns_module(None, columns))
+        named = [(self.name, self.step)]
+        return [*steps, members_module(self.members.ensemble, named, multiclass=multiclass)]
+
+    def _columns(self) -> np.ndarray | None:
+        """The order in which a frozen combiner takes the columns. Raises if a cost is missing."""
+        ensemble = self.members.ensemble
+        if ensemble._unmet is not None:
+            raise ValueError(ensemble._unmet)
+        return ensemble._step_columns if _is_frozen_combiner(self.step) else None
+
+
+def _is_standard_combiner(step: BaseEstimator) -> bool:
+    """Whether `step` is a combiner that does not override `fit`."""
+    return isinstance(step, BaseCombiner) and type(step).fit is BaseCombiner.fit
+
+
+def _is_frozen_combiner(step: BaseEstimator) -> bool:
+    """Whether `step` is such a combiner inside a `FrozenEstimator`."""
+    return isinstance(step, FrozenEstimator) and _is_standard_combiner(step.estimator)
 
 
 def final_step_name(ensemble: BaseEstimator) -> str:
@@ -46,7 +106,7 @@ def prepare_final_step(ensemble: BaseEstimator, data: Data) -> bool:
 def fit_final_step(ensemble: BaseEstimator, data: Data, table: np.ndarray) -> None:
     """Fit the final step on the members' out-of-fold predictions."""
     step = getattr(ensemble, f"{final_step_name(ensemble)}_")
-    if is_standard_combiner(step):
+    if _is_standard_combiner(step):
         _fit_combiner(ensemble, step, data, table)
         return
     seed = derive(ensemble._seed)
@@ -62,16 +122,10 @@ def use_untrained_final_step(ensemble: BaseEstimator, data: Data) -> str:
     with contextlib.suppress(ValueError):  # its weights or costs may be for the missing members
         if not prepare_final_step(ensemble, data):
             return ""
-        if is_standard_combiner(step := getattr(ensemble, name)):
+        if _is_standard_combiner(step := getattr(ensemble, name)):
             _set_step(ensemble, clone(step).set_params(tune=False, learn_cost=False), data)
             return f" Its {name} has learned nothing from y."
-    if is_classifier(ensemble):
-        _set_step(ensemble, ArithmeticCombiner(), data)
-    else:
-        count, identity = len(ensemble._names), np.eye(data.n_outputs)
-        mean = LinearRegression(fit_intercept=False)
-        mean.fit(np.eye(count * data.n_outputs), np.tile(identity, (count, 1)) / count)
-        setattr(ensemble, f"{name}_", mean)
+    _set_step(ensemble, ArithmeticCombiner() if is_classifier(ensemble) else None, data)
     return f" The members' mean stands in for its {name}."
 
 
@@ -98,7 +152,7 @@ def _set_step(ensemble: BaseEstimator, step: BaseEstimator | None, data: Data) -
         kind = "a combiner or a classifier" if classify else "a regressor"
         raise TypeError(f"{name}={step!r:.80} is not valid. Give an instance of {kind}.")
     setattr(ensemble, f"{name}_", step := clone(step))
-    if is_frozen_combiner(step):
+    if _is_frozen_combiner(step):
         labels = dict(zip(ensemble._names, map(list, ensemble._labels), strict=True))
         ensemble._step_columns = step.estimator._columns_among(labels)
         ensemble._threshold = step.estimator._threshold
@@ -108,7 +162,7 @@ def _set_step(ensemble: BaseEstimator, step: BaseEstimator | None, data: Data) -
                 f"{preview(ensemble.classes_)}. Give one that was fitted for those."
             )
         return False
-    if not is_standard_combiner(step):
+    if not _is_standard_combiner(step):
         if why_foreign(step):
             check_foreign(name, step, data)
             _check_sklearn_params(step)
