@@ -7,12 +7,12 @@ advance: plain arithmetic where the kernels make it safe for any row, and else t
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
+from ot.backend import Backend
 
 from skens._export._kernels import GraphKernel
-from skens._export._parts import Part, is_recorded, laid_out
+from skens._export._parts import Part, contiguous_copy, is_recorded
 from skens._utils._typing import Array
 from skens.transport._arrays import LOG_ZERO_MASS, backend_of, safe_log, softmax
 from skens.transport._solver import _CHECK_EVERY, Solver
@@ -32,7 +32,9 @@ class _Resumed:
 
     marginals: Callable[[int], tuple[Array, Array]]
 
-    def __init__(self, blocks: list[Block], exponent: Array, v: Sequence[Array], nx: Any) -> None:
+    def __init__(
+        self, blocks: list[Block], exponent: Array, v: Sequence[Array], nx: Backend
+    ) -> None:
         self.blocks, self.exponent, self.v, self.nx = blocks, exponent, list(v), nx
 
     def converged(self, tol: float) -> torch.Tensor:
@@ -61,7 +63,9 @@ class BarycenterModule(Part):
 
     def __init__(self, solver: Solver) -> None:
         # 1 - f is held, since `.float()` could round f itself to 1.
-        super().__init__(slack=None if solver.exponent is None else [[1 - float(solver.exponent)]])
+        super().__init__(
+            exponent_gap=None if solver.exponent is None else [[1 - float(solver.exponent)]]
+        )
         self.max_iter, self.normalize = int(solver.max_iter), solver.normalize
         self.tol = None if solver.tol is None else float(solver.tol)
         self.needs_float64 = not solver._float32_will_do(differentiable=False)
@@ -75,20 +79,25 @@ class BarycenterModule(Part):
     ) -> tuple[torch.Tensor, bool]:
         """The barycenters, of shape (n_samples, n_targets). A graph can't report convergence."""
         # With masses that sum to 1, the scalings stay within a few times the kernels' range.
-        plain = self.slack is None and weights.dtype == torch.float64
-        plain = plain and all(kernel.mild for kernel in kernels)
+        plain = self.exponent_gap is None and weights.dtype == torch.float64
+        plain = plain and all(kernel.bounded for kernel in kernels)
         blocks: list[Block] = []
         for group in self.groups:
             kernel, whole = kernels[group[0]], len(self.groups) == 1
             stacked = whole and not isinstance(members, list)
             mass = members if stacked else torch.stack([members[index] for index in group])
-            mass = laid_out(mass.permute(2, 0, 1))
+            mass = contiguous_copy(mass.permute(2, 0, 1))
             mass = torch.where(mass > _MIN_WITH_GRADIENT, mass, mass.detach())
-            shares = laid_out((weights if whole else weights[:, group]).T)
-            blocks.append(_Block(kernel, mass if plain else safe_log(mass, LOG_ZERO_MASS), shares))
-        f, nx = None if self.slack is None else 1 - self.widened(self.slack), backend_of(weights)
+            group_weights = contiguous_copy((weights if whole else weights[:, group]).T)
+            blocks.append(
+                _Block(kernel, mass if plain else safe_log(mass, LOG_ZERO_MASS), group_weights)
+            )
+        f, nx = (
+            None if self.exponent_gap is None else 1 - self.widened(self.exponent_gap),
+            backend_of(weights),
+        )
 
-        def sweep(v: Sequence[Array]) -> Any:
+        def sweep(v: Sequence[Array]) -> _Plain | _Logs:
             sweeps = (_Plain if plain else _Logs)(blocks, f, v, nx)
             sweeps.sweep(checked=True)
             return sweeps
@@ -104,7 +113,7 @@ class BarycenterModule(Part):
         log_p = p.T.log() if plain else p.T
         return softmax(log_p) if self.normalize else log_p.exp(), True
 
-    def _iterate(self, sweep: Callable[..., Any], v: list[Array]) -> torch.Tensor:
+    def _iterate(self, sweep: Callable[..., _Plain | _Logs], v: list[Array]) -> torch.Tensor:
         """Each row's p, from the iteration at which the solver would stop that row."""
         max_iter, tol = self.max_iter, self.tol
 
@@ -118,9 +127,9 @@ class BarycenterModule(Part):
                 return count, done.clone(), p, *sweeps.v
             return count, done | (sweeps.converged(tol) & (count % _CHECK_EVERY == 0)), p, *sweeps.v
 
-        p = laid_out(v[0][:, 0])
+        p = contiguous_copy(v[0][:, 0])
         done = torch.zeros_like(p[0], dtype=torch.bool)
-        state: Any = (p.new_zeros((), dtype=torch.int64), done, p, *v)
+        state: tuple[Array, ...] = (p.new_zeros((), dtype=torch.int64), done, p, *v)
         exporting = torch.compiler.is_compiling()
         if exporting and max_iter > _MAX_UNROLLED and hasattr(torch, "while_loop"):
             return torch.while_loop(unfinished, step, state)[2]

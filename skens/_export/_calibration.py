@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import CalibratedClassifierCV
+from torch import Tensor
 
 from skens._export._parts import Formula, refusal
-from skens._utils._typing import Array
 
 _FLOOR = 1e-12  # that scikit-learn adds before it takes a probability's logarithm
 _FIX = "Export the classifier alone; or calibrate with combiner=GeometricCombiner(tune=True)"
@@ -27,7 +26,7 @@ class _Passthrough(ClassifierMixin, BaseEstimator):
         return X
 
 
-def calibrator_module(calibrated: CalibratedClassifierCV, fold: Any) -> Formula:
+def calibrator_module(calibrated: CalibratedClassifierCV, fold: BaseEstimator) -> Formula:
     """One of the `calibrated_classifiers_`, without its classifier."""
     count, parts = len(calibrated.classes_), fold.calibrators
     if hasattr(fold.estimator, "decision_function"):
@@ -44,7 +43,7 @@ def calibrator_module(calibrated: CalibratedClassifierCV, fold: Any) -> Formula:
         y = np.array([_pad(part.y_thresholds_, size) for part in parts])
         widths = np.where(np.diff(x) > 0, np.diff(x), 1.0)
         module = Formula(
-            _isotonic, least=y[:, 0], starts=x[:, :-1], widths=widths, rises=np.diff(y)
+            _isotonic, lowest=y[:, 0], starts=x[:, :-1], widths=widths, rises=np.diff(y)
         )
     # The calibrators are private to scikit-learn, so check the module against their output.
     table = np.random.default_rng(0).dirichlet(np.full(count, 0.5), 20)
@@ -59,22 +58,22 @@ def _pad(values: np.ndarray, size: int) -> np.ndarray:
     return np.pad(values.astype(np.float64), (0, size - len(values)), "edge")
 
 
-def _tempered(proba: torch.Tensor, beta: torch.Tensor, floor: torch.Tensor) -> torch.Tensor:
+def _tempered(proba: Tensor, beta: Tensor, floor: Tensor) -> Tensor:
     return (beta * (proba + floor).log()).softmax(1)
 
 
-def _sigmoids(proba: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _sigmoids(proba: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return _normalize((-a * proba[:, -a.shape[0] :] - b).sigmoid())
 
 
 def _isotonic(
-    proba: torch.Tensor, least: Array, starts: Array, widths: Array, rises: Array
-) -> torch.Tensor:
-    along = (proba[:, -least.shape[0] :, None] - starts) / widths
-    return _normalize(least + (along.clamp(0.0, 1.0) * rises).sum(2))
+    proba: Tensor, lowest: Tensor, starts: Tensor, widths: Tensor, rises: Tensor
+) -> Tensor:
+    along = (proba[:, -lowest.shape[0] :, None] - starts) / widths
+    return _normalize(lowest + (along.clamp(0.0, 1.0) * rises).sum(2))
 
 
-def _normalize(scores: torch.Tensor) -> torch.Tensor:
+def _normalize(scores: Tensor) -> Tensor:
     """Probabilities from a score for each class, or for the second of two."""
     if scores.shape[1] == 1:
         return torch.cat([1 - scores, scores], dim=1)

@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +17,12 @@ from skens._utils._typing import Device
 from skens.transport import DenseKernel, Kernel, SparseKernel
 from skens.transport._arrays import LOG_ZERO_MASS, amax, logsumexp
 
-_MILD = 50.0  # with logarithms within this of 0, a kernel's plain products suit even float32
+_SAFE_LOG = 50.0  # with |log K| below this, plain products are safe even in float32
 _MIN_LOG = -700.0  # of a normal number in float64
-_MIN_TRUSTED = -600.0  # a product above this, with factors of up to exp(_MILD), has lost nothing
-_FEW_ENTRIES = 2**12  # so many are held densely, and may be summed as logarithms
-_MAX_PROBED = 2**24
-_MAX_REDONE = 2**22  # terms at a time
+_MIN_ACCURATE_LOG = -600.0  # a plain product above this has lost no term to underflow
+_MAX_DENSE_ENTRIES = 2**12  # up to this size, a kernel is held densely and summed as logarithms
+_MAX_CUSTOM_ENTRIES = 2**24  # of a user's kernel, which is converted to a matrix
+_MAX_REDONE = 2**22  # log-domain terms at a time
 
 _Product = Callable[[torch.Tensor, bool], torch.Tensor]
 
@@ -32,9 +33,9 @@ def kernel_module(kernel: Kernel, *, logs: bool) -> Part:
     kernel = copy.copy(kernel)  # which keeps what is made here out of the original's cache
     if type(kernel) is DenseKernel:
         return _Dense(kernel._make_log(np.empty(0)), logs=logs)
-    if type(kernel) is SparseKernel and size > _FEW_ENTRIES:
+    if type(kernel) is SparseKernel and size > _MAX_DENSE_ENTRIES:
         return _Sparse(kernel)
-    if size > _MAX_PROBED:
+    if size > _MAX_CUSTOM_ENTRIES:
         why = f"a kernel of your own is exported as a matrix, which has {size:,} entries"
         raise refusal(kernel, why, "Give a DenseKernel or a SparseKernel")
     return _Dense(Kernel._log_rows(kernel, np.arange(kernel.shape[0])), logs=logs)
@@ -43,19 +44,21 @@ def kernel_module(kernel: Kernel, *, logs: bool) -> Part:
 class GraphKernel(Kernel):
     """A kernel for one forward pass, made of two functions ``f(x, transposed)``.
 
-    `plain` is the matrix product, and `exact` the same in the log domain. A `mild` kernel can't
+    `plain` is the matrix product, and `exact` the same in the log domain. A `bounded` kernel can't
     underflow, so its log-domain products go through `plain`, which is faster.
     """
 
-    def __init__(self, size: tuple[int, int], mild: bool, plain: _Product, exact: _Product) -> None:
-        self.size, self.mild, self.plain, self.exact = size, mild, plain, exact
+    def __init__(
+        self, size: tuple[int, int], bounded: bool, plain: _Product, exact: _Product
+    ) -> None:
+        self.size, self.bounded, self.plain, self.exact = size, bounded, plain, exact
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.size
 
     def _log(self, log_x: torch.Tensor, transposed: bool) -> torch.Tensor:
-        if not self.mild:
+        if not self.bounded:
             return self.exact(log_x, transposed)
         top = amax(log_x, 0)
         return self.plain((log_x - top).exp(), transposed).log() + top
@@ -80,12 +83,12 @@ class _Dense(Part):
     """Holds the matrix K, or log K if K itself would underflow."""
 
     def __init__(self, values: np.ndarray, *, logs: bool) -> None:
-        mild = bool(np.abs(values).max() <= _MILD)
+        bounded = bool(np.abs(values).max() <= _SAFE_LOG)
         with np.errstate(under="ignore"):
-            super().__init__(values=values if logs and not mild else np.exp(values))
-        self.needs_float64 = self.holds_logs = logs and not mild
+            super().__init__(values=values if logs and not bounded else np.exp(values))
+        self.needs_float64 = self.holds_logs = logs and not bounded
         self.size = values.shape[0], values.shape[1]
-        self.screened = values.size > _FEW_ENTRIES and bool(values.max() <= _MILD)
+        self.plain_first = values.size > _MAX_DENSE_ENTRIES and bool(values.max() <= _SAFE_LOG)
 
     def forward(self) -> GraphKernel:
         logs = matrix = self.widened(self.values)
@@ -101,12 +104,12 @@ class _Dense(Part):
         self, plain: _Product, logs: torch.Tensor, log_x: torch.Tensor, transposed: bool
     ) -> torch.Tensor:
         logs = logs if transposed else logs.t()
-        if not self.screened:
+        if not self.plain_first:
             return logsumexp(logs[:, :, None] + log_x[:, None])
         # A plain product finds most entries. Those that it may have lost are redone as logarithms.
         top = amax(log_x, 0)
         product = plain((log_x - top).exp(), transposed)
-        lost = product.detach().log() < _MIN_TRUSTED
+        lost = product.detach().log() < _MIN_ACCURATE_LOG
         result = torch.where(lost, 1.0, product).log() + top
         places = lost.nonzero()
         step = max(1, _MAX_REDONE // logs.shape[0])
@@ -128,11 +131,11 @@ class _Sparse(Part):
         self.sides = nn.ModuleList(
             _Rows(*(tensor.detach().numpy() for tensor in side[:3])) for side in sides
         )
-        self.mild = bool(floor.abs().max() <= _MILD and (values <= _MILD).all())
-        self.shape, self.needs_float64 = kernel.shape, not self.mild
+        self.bounded = bool(floor.abs().max() <= _SAFE_LOG and (values <= _SAFE_LOG).all())
+        self.shape, self.needs_float64 = kernel.shape, not self.bounded
 
     def forward(self) -> GraphKernel:
-        return GraphKernel(self.shape, self.mild, self._plain, self._exact)
+        return GraphKernel(self.shape, self.bounded, self._plain, self._exact)
 
     def _plain(self, x: torch.Tensor, transposed: bool) -> torch.Tensor:
         floor = self.widened(self.floor).exp()
@@ -159,7 +162,7 @@ class _Rows(Part):
         order = np.argsort(sizes, kind="stable")
         super().__init__(order=None if even else np.argsort(order))
         columns, values = np.append(columns, 0), np.append(values, LOG_ZERO_MASS)
-        self.blocks = nn.ModuleList()
+        self.blocks: Any = nn.ModuleList()  # of Parts; ModuleList is not generic
         for size in np.unique(sizes):
             rows = np.flatnonzero(sizes == size)
             places = starts[rows] + np.arange(lengths[rows].max())[:, None]

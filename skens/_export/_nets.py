@@ -20,9 +20,10 @@ from skens._export._parts import (
     SideBySide,
     check_not_overridden,
     check_width,
+    contiguous_copy,
     is_recorded,
-    laid_out,
     refusal,
+    unscale,
 )
 from skens._export._rows import call_module
 from skens._training._batches import loader_options
@@ -31,7 +32,7 @@ from skens._training._skorch import deep_copy
 from skens._utils._tensors import Cast, float_type, map_tensors, tensors_in, with_tensors
 from skens._utils._typing import TensorTree
 
-_BEFORE_THE_OUTPUT = ("infer", "evaluation_step", "get_iterator", "get_dataset")
+_INFERENCE_METHODS = ("infer", "evaluation_step", "get_iterator", "get_dataset")
 _INTO_THE_MODULE = "Move that work into the module's forward"
 
 
@@ -41,9 +42,9 @@ class Nets(Part):
     def __init__(self, nets: Sequence[NeuralNet]) -> None:
         super().__init__()
         modules = [_copied_module(net) for net in nets]
-        self.stacked = dense_design(modules[0]) is not None
-        self.members = DenseStack(modules) if self.stacked else nn.ModuleList(modules)
-        self.kinds = getattr(nets[0], "input_kinds_", None)
+        stacks = dense_design(modules[0]) is not None
+        self.members = DenseStack(modules) if stacks else nn.ModuleList(modules)
+        self.kinds = nets[0].input_kinds_
         self.width = getattr(nets[0], "n_features_in_", None)
         self.encoding = None  # the digest of its encoder, unless that leaves the table as it is
         if hasattr(nets[0], "encoder_") and not (encoder := nets[0].encoder_)._passes_through:
@@ -53,7 +54,7 @@ class Nets(Part):
         """Outputs of shape (n_members, n_rows, n_outputs), in the dtype of the next steps."""
         check_width(X, self.width)
         X = self._cast(X)
-        if self.stacked:
+        if isinstance(self.members, DenseStack):
             return self.widened(self.members(X))
         # Each member gets a copy, since a module may change its input in place.
         outputs = [call_module(module, map_tensors(torch.clone, X)) for module in self.members]
@@ -63,8 +64,6 @@ class Nets(Part):
 
     def _cast(self, X: TensorTree) -> TensorTree:
         tensors, dtype = tensors_in(X), float_type(self.members)
-        if self.kinds is None:
-            return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, X)
         if not is_recorded():  # it checks values, which a graph can't
             return Cast(self.kinds, dtype, tensors[0].device)(X)
         types = [dtype if kind == "float" else getattr(torch, kind) for kind in self.kinds]
@@ -81,7 +80,7 @@ def _copied_module(net: NeuralNet) -> nn.Module:
 
 def check_net(net: NeuralNet, methods: Sequence[str] = ()) -> None:
     """Refuse a net that does more to a row than pass it to its module."""
-    check_not_overridden(net, [*_BEFORE_THE_OUTPUT, *methods], _INTO_THE_MODULE)
+    check_not_overridden(net, [*_INFERENCE_METHODS, *methods], _INTO_THE_MODULE)
     loader, options = loader_options(net, training=False)
     for name, customized in {
         "dataset": net.dataset is not Dataset,
@@ -123,7 +122,7 @@ def nets_module(nets: Sequence[NeuralNet], *, scores: bool) -> nn.Module:
         steps.append(Formula(_apply_head, head, scores))
     if hasattr(nets[0], "target_scale_"):
         scale, mean = np.array([[[n.target_scale_], [n.target_mean_]] for n in nets]).swapaxes(0, 1)
-        steps.append(Formula(_in_target_units, scale=scale, mean=mean))
+        steps.append(Formula(unscale, shift=mean, scale=scale))
     return nn.Sequential(*steps, Formula(_members_to_columns))
 
 
@@ -142,12 +141,8 @@ def _apply_head(output: torch.Tensor, head: Head, scores: bool) -> torch.Tensor:
     return values if scores else head.prediction(values)
 
 
-def _in_target_units(values: torch.Tensor, scale: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
-    return values * scale + mean
-
-
 def _members_to_columns(values: torch.Tensor) -> torch.Tensor:
-    return laid_out(values.transpose(0, 1)).flatten(1)
+    return contiguous_copy(values.transpose(0, 1)).flatten(1)
 
 
 class _Nonlinearity(nn.Module):

@@ -16,7 +16,7 @@ from torch import nn
 
 from skens._training._skorch import _STOCK_MODULES
 from skens._utils._tensors import float_type, map_tensors, tensors_in
-from skens._utils._typing import TensorTree
+from skens._utils._typing import ArrayLike, TensorTree
 
 
 class Part(nn.Module):
@@ -25,7 +25,7 @@ class Part(nn.Module):
     like: torch.Tensor
     needs_float64 = False  # even after `.float()`
 
-    def __init__(self, **arrays: Any) -> None:
+    def __init__(self, **arrays: ArrayLike | None) -> None:
         super().__init__()
         self.register_buffer("like", torch.zeros((), dtype=torch.float64), persistent=False)
         for name, values in arrays.items():
@@ -41,7 +41,7 @@ class Part(nn.Module):
         return values.to(torch.float64 if wide else torch.float32)
 
 
-def _constant(values: Any) -> torch.Tensor:
+def _constant(values: ArrayLike) -> torch.Tensor:
     values = np.asarray(values)
     dtype = np.int64 if values.dtype.kind in "iu" else np.float64
     return torch.from_numpy(np.array(values, dtype, order="C"))
@@ -50,7 +50,9 @@ def _constant(values: Any) -> torch.Tensor:
 class Formula(Part):
     """``function(x, *settings, **arrays)``, with the arrays as buffers."""
 
-    def __init__(self, function: Callable[..., Any], *settings: Any, **arrays: Any) -> None:
+    def __init__(
+        self, function: Callable[..., torch.Tensor], *settings: object, **arrays: ArrayLike | None
+    ) -> None:
         super().__init__(**arrays)
         self.function, self.settings, self.names = function, settings, tuple(arrays)
 
@@ -107,12 +109,17 @@ def mean_of_blocks(table: torch.Tensor, count: int) -> torch.Tensor:
     return torch.where(present, values, 0.0).sum(1) / present.to(values.dtype).sum(1)
 
 
+def unscale(y: torch.Tensor, shift: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Undo ``(y - shift) / scale``."""
+    return y * scale + shift
+
+
 def first_column(values: torch.Tensor) -> torch.Tensor:
     """The first column of a matrix, as a vector."""
     return values[:, 0]
 
 
-def laid_out(values: torch.Tensor) -> torch.Tensor:
+def contiguous_copy(values: torch.Tensor) -> torch.Tensor:
     """A contiguous copy. `contiguous` skips it for one row, and so ties a graph to one row."""
     return values.clone(memory_format=torch.contiguous_format)
 

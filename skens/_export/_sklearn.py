@@ -21,23 +21,15 @@ _REGRESSORS = (
 _CERTAIN_LOGIT = 1e3  # the logit of a label that is always there
 
 
-def affine_module(coef: np.ndarray, bias: np.ndarray) -> Formula:
-    """``x @ coef.T + bias``."""
-    return _linear("identity", coef, bias)
-
-
 def linear_module(model: BaseEstimator) -> Formula | None:
     """A linear model's probabilities, one column a label, or its values; else None."""
     kind = type(model)
     if kind in _REGRESSORS:
-        return _linear("identity", *_coefficients(model))
+        return affine_module("identity", *_coefficients(model))
     if kind in _LOGISTIC:
-        return _linear(*_logistic(model))
+        return affine_module(*_logistic(model))
     if kind is MultiOutputRegressor and all(type(e) in _REGRESSORS for e in model.estimators_):
-        lines = [
-            (np.ravel(coef), np.ravel(bias)) for coef, bias in map(_coefficients, model.estimators_)
-        ]
-        link = "identity"
+        link, lines = "identity", list(map(_coefficients, model.estimators_))
     elif (
         kind in (OneVsRestClassifier, MultiOutputClassifier) and type(model.estimator) in _LOGISTIC
     ):
@@ -49,7 +41,7 @@ def linear_module(model: BaseEstimator) -> Formula | None:
     else:
         return None
     coefs, biases = zip(*lines, strict=True)
-    return _linear(link, np.vstack(coefs), np.hstack(biases))
+    return affine_module(link, np.vstack(coefs), np.hstack(biases))
 
 
 def _coefficients(model: BaseEstimator) -> tuple[np.ndarray, np.ndarray]:
@@ -63,11 +55,8 @@ def _logistic(model: BaseEstimator) -> tuple[str, np.ndarray, np.ndarray]:
     if len(coef) == 1:
         factor = 2 if setting == "multinomial" else 1
         return "binary", factor * coef, factor * bias
-    return (
-        "one_vs_rest" if setting == "ovr" or model.solver == "liblinear" else "softmax",
-        coef,
-        bias,
-    )
+    link = "one_vs_rest" if setting == "ovr" or model.solver == "liblinear" else "softmax"
+    return link, coef, bias
 
 
 def _log_odds(model: BaseEstimator, n_features: int) -> tuple[np.ndarray, np.ndarray]:
@@ -77,7 +66,8 @@ def _log_odds(model: BaseEstimator, n_features: int) -> tuple[np.ndarray, np.nda
     return np.zeros(n_features), _CERTAIN_LOGIT * (2.0 * always - 1)
 
 
-def _linear(link: str, coef: np.ndarray, bias: np.ndarray) -> Formula:
+def affine_module(link: str, coef: np.ndarray, bias: np.ndarray) -> Formula:
+    """``link(x @ coef.T + bias)``."""
     return Formula(_linear_model, link, coef.ndim == 1, coef=np.atleast_2d(coef).T, bias=bias)
 
 

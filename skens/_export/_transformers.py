@@ -16,10 +16,9 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.impute import SimpleImputer
 from torch import Tensor
 
-from skens._export._parts import Formula, check_not_overridden, check_width, refusal
+from skens._export._parts import Formula, check_not_overridden, check_width, refusal, unscale
 from skens._export._sklearn import affine_module
-
-Limits = tuple[float, ...] | None
+from skens._utils._typing import ArrayLike
 
 _SCALERS = (
     *(preprocessing.StandardScaler, preprocessing.RobustScaler),
@@ -33,7 +32,8 @@ def transformer_module(step: BaseEstimator) -> Formula:
     """A fitted step's `transform`. Types must match exactly, since a subclass may do anything."""
     kind = type(step)
     if kind in _SCALERS:
-        shift, scale, limits = _scaling(step)
+        (shift, scale), bounds = _scaling(step), getattr(step, "feature_range", (-1, 1))
+        limits = list(map(float, bounds)) if getattr(step, "clip", False) else []
         return Formula(_scale, step.n_features_in_, limits, shift=shift, scale=scale)
     if kind in (decomposition.PCA, decomposition.TruncatedSVD):
         return _projection(step)
@@ -58,8 +58,8 @@ def inverse_module(step: BaseEstimator) -> Formula:
     if type(step) not in _SCALERS:
         fix = "Export regressor_, and transform its output back yourself"
         raise refusal(step, "its inverse has no form in torch", fix)
-    shift, scale, _ = _scaling(step)
-    return Formula(_unscale, shift=shift, scale=scale)
+    shift, scale = _scaling(step)
+    return Formula(unscale, shift=shift, scale=scale)
 
 
 def columns_module(width: int | None, columns: np.ndarray) -> Formula:
@@ -83,35 +83,21 @@ def _take(x: Tensor, width: int | None, columns: Tensor) -> Tensor:
     return x.index_select(1, columns)
 
 
-def _scaling(scaler: BaseEstimator) -> tuple[np.ndarray | None, np.ndarray | None, Limits]:
-    """What a scaler subtracts, what it divides by, and where it clips; each may be None."""
-    shift = None
-    limits = None
-    if type(scaler) is preprocessing.StandardScaler:
-        shift, scale = scaler.mean_ if scaler.with_mean else None, scaler.scale_
-    elif type(scaler) is preprocessing.RobustScaler:
-        shift, scale = scaler.center_, scaler.scale_
-    elif type(scaler) is preprocessing.MaxAbsScaler:
-        scale, limits = scaler.scale_, (-1, 1)
-    else:
-        scale = 1 / scaler.scale_.astype(np.float64)
-        shift, limits = -scaler.min_ * scale, scaler.feature_range
-    clips = limits and getattr(scaler, "clip", False)
-    return shift, scale, tuple(map(float, limits)) if clips else None
+def _scaling(scaler: BaseEstimator) -> tuple[ArrayLike, ArrayLike]:
+    """What a scaler subtracts, and what it divides by."""
+    shift, scale = getattr(scaler, "center_", None), scaler.scale_
+    if type(scaler) is preprocessing.StandardScaler and scaler.with_mean:
+        shift = scaler.mean_
+    elif type(scaler) is preprocessing.MinMaxScaler:
+        scale = 1 / scale.astype(np.float64)
+        shift = -scaler.min_ * scale
+    return [0.0] if shift is None else shift, [1.0] if scale is None else scale
 
 
-def _scale(
-    x: Tensor, width: int, limits: Limits, shift: Tensor | None, scale: Tensor | None
-) -> Tensor:
+def _scale(x: Tensor, width: int, limits: list[float], shift: Tensor, scale: Tensor) -> Tensor:
     check_width(x, width)
-    x = x if shift is None else x - shift
-    x = x if scale is None else x / scale
-    return x if limits is None else x.clamp(*limits)
-
-
-def _unscale(y: Tensor, shift: Tensor | None, scale: Tensor | None) -> Tensor:
-    y = y if scale is None else y * scale
-    return y if shift is None else y + shift
+    x = (x - shift) / scale
+    return x.clamp(limits[0], limits[1]) if limits else x
 
 
 def _projection(step: BaseEstimator) -> Formula:
@@ -119,7 +105,7 @@ def _projection(step: BaseEstimator) -> Formula:
     if getattr(step, "whiten", False):
         spreads = np.sqrt(step.explained_variance_)
         axes = axes / spreads.clip(min=np.finfo(spreads.dtype).eps)[:, None]
-    return affine_module(axes, -axes @ getattr(step, "mean_", np.zeros(axes.shape[1])))
+    return affine_module("identity", axes, -axes @ getattr(step, "mean_", np.zeros(axes.shape[1])))
 
 
 def _normalize(x: Tensor, width: int | None, norm: str) -> Tensor:

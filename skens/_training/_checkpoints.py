@@ -19,21 +19,21 @@ from skens._utils._warnings import warn
 SUFFIX = ".checkpoint"
 _CHECKSUM_BYTES = 4
 _POSITION = ("step", "epoch", "active", "stacked", "fallback_reason")  # of a NetAdapter
-WAY_OUT = "To start anew, delete that folder or set another checkpoint_dir."
+START_ANEW = "To start anew, delete that folder or set another checkpoint_dir."
 
 
 class Folder(NamedTuple):
-    """Where one fit keeps its files. `prefix` sets apart each of its trainings."""
+    """Where one fit keeps its files. `prefix` differs for each call to `Trainer.train`."""
 
     path: Path
-    identity: str  # of the fit's data and settings
+    identity: str  # a digest of the fit's data and settings
     prefix: str = ""
 
     def file(self, name: str) -> Path:
         """The file of this name."""
         return self.path / f"{self.prefix}{name}{SUFFIX}"
 
-    def write(self, name: str, value: Any) -> bool:
+    def write(self, name: str, value: object) -> bool:
         """Replace a file, and say whether that worked. A full disk is no reason to end the fit."""
         body = pickle.dumps((self.identity, value), pickle.HIGHEST_PROTOCOL)
         try:
@@ -57,18 +57,18 @@ class Folder(NamedTuple):
             return None
         checksum, body = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if not body or checksum != _checksum(body):
-            raise self.refusal(name, "is damaged")
+            raise self.error(name, "is damaged")
         identity, value = pickle.loads(body)
         if identity != self.identity:
-            raise self.refusal(name, "was written by a fit with other data or settings")
+            raise self.error(name, "was written by a fit with other data or settings")
         return value
 
-    def refusal(self, name: str, cause: str) -> ValueError:
+    def error(self, name: str, cause: str) -> ValueError:
         """The error for a file that can't be used."""
-        return ValueError(f"The checkpoint {str(self.file(name))!r} {cause}. {WAY_OUT}")
+        return ValueError(f"The checkpoint {str(self.file(name))!r} {cause}. {START_ANEW}")
 
 
-def _checksum(body: Any) -> bytes:
+def _checksum(body: bytes | memoryview) -> bytes:
     return zlib.crc32(body).to_bytes(_CHECKSUM_BYTES, "big")
 
 
@@ -78,9 +78,9 @@ class Checkpoint:
     def __init__(self, folder: Folder, name: str, members: Sequence[NetAdapter]) -> None:
         self._folder, self._name, self._members = folder, name, members
         self._states = [
-            # A step of the net's own may gather gradients over the end of an epoch.
+            # An overridden train_step may accumulate gradients across epochs.
             LiveState(
-                *(member.net, member.training.rng, member.stopping),
+                (member.net, member.training.rng, member.stopping),
                 gradients=bool(overridden(member.net, ["train_step"])),
             )
             for member in members
@@ -92,31 +92,23 @@ class Checkpoint:
 
     def save(self) -> None:
         """Write the state at the end of an epoch. A snapshot of a net is written once."""
-        stored = []
+        saved = []
         for index, (member, state) in enumerate(zip(self._members, self._states, strict=True)):
             for number in range(self._n_snapshots[index], len(member.snapshots)):
-                if not self._folder.write(
-                    self._snapshot_name(index, number), state.dumps(member.snapshots[number])
-                ):
+                snapshot = state.dumps(member.snapshots[number])
+                if not self._folder.write(self._snapshot_name(index, number), snapshot):
                     return
             self._n_snapshots[index] = len(member.snapshots)
-            stored.append(
-                (
-                    *(getattr(member, name) for name in _POSITION),
-                    len(member.snapshots),
-                    state.capture(),
-                )
-            )
+            position = {name: getattr(member, name) for name in _POSITION}
+            saved.append((position, len(member.snapshots), state.capture()))
         generators = generator_states(self._members[0].device)
-        self._folder.write(
-            self._name, (self._names, self._outlines, self._rows, generators, stored)
-        )
+        self._folder.write(self._name, (self._names, self._outlines, self._rows, generators, saved))
 
     def restore(self) -> None:
         """Bring the members and the global generators to the state in the file, if there is one."""
         if (stored := self._folder.read(self._name)) is None:
             return
-        names, outlines, rows, generators, positions = stored
+        names, outlines, rows, generators, saved = stored
         if names != self._names:
             warn(
                 f"The members are split into other stacks than in {str(self._folder.path)!r}, as "
@@ -125,19 +117,18 @@ class Checkpoint:
             )
             return
         if outlines != self._outlines:
-            raise self._folder.refusal(self._name, "is of another module or other callbacks")
+            raise self._folder.error(self._name, "is of another module or other callbacks")
         if rows != self._rows:
-            raise self._folder.refusal(self._name, "is of other rows; seed cv and train_split")
+            raise self._folder.error(self._name, "is of other rows; seed cv and train_split")
         for index, (member, state) in enumerate(zip(self._members, self._states, strict=True)):
-            *position, self._n_snapshots[index], captured = positions[index]
-            vars(member).update(zip(_POSITION, position, strict=True))
+            position, self._n_snapshots[index], captured = saved[index]
+            vars(member).update(position)
             state.restore(captured)
             member.read_rates()
-            for name in (
-                self._snapshot_name(index, number) for number in range(self._n_snapshots[index])
-            ):
+            for number in range(self._n_snapshots[index]):
+                name = self._snapshot_name(index, number)
                 if (snapshot := self._folder.read(name)) is None:
-                    raise self._folder.refusal(name, "is missing")
+                    raise self._folder.error(name, "is missing")
                 member.snapshots.append(state.loads(snapshot))
         set_generator_states(generators, self._members[0].device)
 

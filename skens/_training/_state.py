@@ -43,14 +43,14 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
 
 
 class LiveState:
-    """The objects that `roots` reach now. With `gradients`, those of the weights are state too."""
+    """The objects that `root` leads to now. With `gradients`, the weights' are state too."""
 
-    def __init__(self, *roots: object, gradients: bool) -> None:
+    def __init__(self, root: object, *, gradients: bool) -> None:
         self._gradients = gradients
         self._changing: dict[int, object] = {}  # by id
         self._left_out: set[tuple[int, object]] = set()  # an object's id, and a key or `...`
         self._epochs: dict[int, tuple[dict, bytes]] = {}
-        found = {id(x): x for x in walk(roots, self._children) if not isinstance(x, _VALUES)}
+        found = {id(x): x for x in walk(root, self._children) if not isinstance(x, _VALUES)}
         self._objects = list(found.values())
         self._numbers = {key: number for number, key in enumerate(found)}
         self.outline = [(type(each).__name__, _shape(each)) for each in self._objects]
@@ -159,6 +159,8 @@ def _restore_tensor(
 
 
 class _Trial(pickle.Pickler):
+    """Pickles only what would not be numbered, to see whether that can be pickled."""
+
     def persistent_id(self, item: object) -> int | None:
         return 0 if isinstance(item, (*_FIXED, *_PARTS, torch.Tensor, *_GENERATORS)) else None
 
@@ -171,13 +173,13 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, item: object) -> int | None:
         return self._numbers.get(id(item))
 
-    def reducer_override(self, item: object) -> Any:
+    def reducer_override(self, item: Any) -> Any:
         if type(item) is torch.Tensor and item.layout == torch.strided and item.is_contiguous():
             # torch's own way takes ten times as long for a small tensor.
             raw = item.detach().cpu().flatten().view(torch.uint8).numpy() if item.numel() else None
             return _tensor, (raw, item.dtype, item.shape, str(item.device), item.requires_grad)
         if type(item) is History:
-            return _history, ([self._epoch(epoch) for epoch in item],)
+            return _history, (list(map(self._epoch, item)),)
         return reduce_net(item)
 
     def _epoch(self, epoch: dict) -> bytes:

@@ -19,10 +19,10 @@ from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
 
 _PARAMETERS = """
 epsilon : float, default=0.01
-    How far each feature is moved, as a share of its range in the training data. Integers that the
-    module needs, such as indices, are not moved; nor are a table's categories and missing values.
+    The size of the perturbation, as a fraction of each feature's range in the training data.
+    Integer inputs, such as indices, are not perturbed; nor are categories and missing values.
 clip : bool or (low, high), default=False
-    Bounds for the moved inputs. True keeps each feature within its training range.
+    Bounds for the perturbed inputs. True keeps each feature within its training range.
 """
 Bounds = tuple[torch.Tensor, torch.Tensor]
 

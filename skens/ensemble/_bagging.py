@@ -20,7 +20,7 @@ _PARAMETERS = """
 bootstrap : bool, default=True
     Whether rows are drawn with replacement.
 max_samples : float or int, default=1.0
-    The share, or the number, of rows that a member draws, after its net's validation split.
+    The fraction, or the number, of rows that a member draws, after its net's validation split.
 resample : {"fit", "batch"}, default="fit"
     "fit" keeps one draw for the whole training. "batch" draws with replacement inside each batch
     instead, so that in time a member sees all its rows.

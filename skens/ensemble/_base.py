@@ -49,7 +49,7 @@ from skens.ensemble._folds import CVLike, choose_folds
 from skens.ensemble._hashing import with_tensors_by_value
 from skens.ensemble._interrupts import keep_trained_members
 from skens.ensemble._members import ByFold, Members, Rows
-from skens.ensemble._restart import Reinitialize, check_reinitialize
+from skens.ensemble._reinitialize import Reinitialize, Reinitializer
 from skens.ensemble._resuming import check_checkpoint_dir, open_checkpoints
 from skens.ensemble._templates import (
     DEFAULT_COUNT,
@@ -190,7 +190,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         if type(self).__hash__ is None:
             raise TypeError(f"{name} is not hashable. Decorate it with @dataclass(eq=False).")
         check_positive("n_estimators", self.n_estimators, integer=True)
-        check_reinitialize(self.reinitialize)
+        Reinitializer.of(self.reinitialize)
         check_option("vectorize", self.vectorize, ["auto", True, False])
         check_option("warm_start", self.warm_start, [True, False])
         check_option("refit", getattr(self, "refit", True), [True, False])
@@ -236,7 +236,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Train the members, and give their predictions for `X` side by side.
+        """Train the members, and return their predictions for `X` side by side.
 
         With `cv`, each row's predictions come from networks that were not trained on it.
         """
@@ -441,7 +441,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         return self.classes_[values.argmax(axis=1)]
 
     def to_torch(self) -> torch.nn.Module:
-        """The members and what combines them, as one plain torch module.
+        """Export the members and their aggregation as one plain torch module.
 
         Returns
         -------
@@ -463,7 +463,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
 
     # Parameters, tags and copies.
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
+    def get_params(self, deep: bool = True) -> dict[str, object]:
         """The parameters. Those of a listed member are named ``name__param``."""
         params = super().get_params(deep=deep)
         for name, member in listed_members(self.estimator).items() if deep else ():
@@ -542,8 +542,8 @@ def _read_data(
     classes: ArrayLike | None,
     templates: list[Template],
 ) -> Data:
-    classify, whom = is_classifier(ensemble), type(ensemble).__name__
-    data = read_data(*arguments, classify=classify, classes=classes, whom=whom)
+    classify, owner = is_classifier(ensemble), type(ensemble).__name__
+    data = read_data(*arguments, classify=classify, classes=classes, whom=owner)
     if classes is None and data.task == "multiclass":
         data = data.with_classes(declared_classes(templates, data.labels))
     return data.weighted_by_class(getattr(ensemble, "class_weight", None))

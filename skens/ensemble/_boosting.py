@@ -83,8 +83,8 @@ def _best_constant(data: Data, net: NeuralNet, partial: bool) -> np.ndarray:
         return np.zeros(data.n_outputs)
     floor = 0.5 / len(data)  # for a label that no row has
     if data.task == "multilabel":
-        shares = np.average(data.y, axis=0, weights=weights).clip(floor, 1 - floor)
-        return np.log(shares / (1 - shares))
+        priors = np.average(data.y, axis=0, weights=weights).clip(floor, 1 - floor)
+        return np.log(priors / (1 - priors))
     return np.log((np.bincount(data.y, weights, data.n_outputs) / weights.sum()).clip(floor))
 
 

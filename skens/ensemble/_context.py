@@ -24,7 +24,7 @@ from skens._training._trainer import Trainer
 from skens._utils._seeds import derive, draw_seeds
 from skens.ensemble._devices import listed_devices
 from skens.ensemble._members import ByFold, Rows
-from skens.ensemble._restart import Restart
+from skens.ensemble._reinitialize import Reinitializer
 from skens.ensemble._templates import Template
 
 _SET_PER_MEMBER = ("random_state", "verbose", "device", "callbacks")
@@ -116,7 +116,7 @@ class FitContext:
         ]
         estimator.set_params(**dict.fromkeys(unseeded, self._random_state(index, fold)))
         job = self._job(estimator, index, plan, fold)
-        job.reinitialize = Restart.of(self._ensemble.reinitialize, template.estimator)
+        job.reinitialize = Reinitializer.of(self._ensemble.reinitialize, template.estimator)
         return job
 
     def resume_job(
@@ -153,15 +153,15 @@ class FitContext:
 
     def check_plan(self, estimator: BaseEstimator, plan: Plan) -> None:
         """Raise if the plan is invalid, or if the estimator can't be made to follow it."""
-        whom = type(self._ensemble).__name__
+        owner = type(self._ensemble).__name__
         if not isinstance(plan, Plan):
             raise TypeError(
-                f"{whom}.make_plan returned {plan!r:.60}. Return an instance of skens.base.Plan."
+                f"{owner}.make_plan returned {plan!r:.60}. Return an instance of skens.base.Plan."
             )
         if (reason := why_foreign(estimator)) and not plan._suits_any_estimator:
             raise ValueError(
-                f"{whom} with these settings must run each training step itself, but {reason}. Use "
-                "a skorch net with skorch's own fit."
+                f"{owner} with these settings must run each training step itself, but {reason}. "
+                "Use a skorch net with skorch's own fit."
             )
 
 

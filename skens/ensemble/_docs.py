@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from sklearn.base import ClassifierMixin
 
-from skens._utils._docs import Class
+from skens.ensemble._base import BaseEnsemble
+
+Class = TypeVar("Class", bound=type[BaseEnsemble])
 
 _NET = """
 estimator : skorch net or torch module (class or instance), optional
-    What the members are made from. By default an MLP that takes a raw table, is sized from the
+    The base estimator of the members. By default an MLP that takes a raw table, is sized from the
     data, and uses early stopping.
 """
 _COUNT = """
@@ -23,17 +25,17 @@ n_estimators : int, default=10
 
 _PARTS = {
     "net": _NET + _COUNT.lstrip("\n"),
-    "any_estimator": _NET + "    Any scikit-learn estimator will do too." + _COUNT,
+    "any_estimator": _NET + "    Any scikit-learn estimator is accepted too." + _COUNT,
     "estimators": _NET
     + """\
-    Any scikit-learn estimator will do too, or a list of ``(name, estimator)``, each used once,
+    Any scikit-learn estimator is accepted too, or a list of ``(name, estimator)``, each used once,
     whose parameters are reachable as ``name__param``. A `FrozenEstimator` is used as it is.
 n_estimators : int, default=10
     The number of copies of a single `estimator`.
 """,
     "combiner": """
 combiner : combiner or classifier, optional
-    What merges the members' probabilities; by default their mean. A classifier is fitted on
+    Combines the members' probabilities; by default, their mean. A classifier is fitted on
     out-of-fold predictions, from 5 folds unless `cv` says otherwise.
 """,
     "folds": """
@@ -82,7 +84,7 @@ estimators_ : list
 vectorized_ : bool
     Whether all members were trained on the stacked path.
 fallback_reason_ : str or None
-    Why they were not.
+    The reason why they were not, or None.
 encoder_ : TableEncoder
     The encoder that the members share, if they encode their input.
 oof_score_ : float
@@ -120,7 +122,7 @@ True
 def with_sections(parameters: str = "", *attributes: str) -> Callable[[Class], Class]:
     """Add the numpydoc sections to an ensemble's docstring, given its strategy's entries."""
 
-    def decorate(cls: Any) -> Any:
+    def decorate(cls: Class) -> Class:
         if not cls.__doc__:  # under python -OO
             return cls
         names = {field.name for field in dataclasses.fields(cls) if field.init}

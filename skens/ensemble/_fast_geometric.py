@@ -18,7 +18,7 @@ from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
 
 _PARAMETERS = """
 cycle : int, default=4
-    The epochs in a cycle. At the fraction s of one, the learning rate is
+    The number of epochs in a cycle. At the fraction s of a cycle, the learning rate is
     ``lr_min + (lr_max - lr_min) * |1 - 2 s|``.
 lr_max : float, optional
     The highest rate. By default the net's own. Parameter groups keep their ratio to that.

@@ -21,9 +21,9 @@ n_iter_no_change : int, optional
     Stop once this many members in a row fail to lower the loss on held-out rows, and keep those up
     to the best. By default no row is held out.
 validation_fraction : float, default=0.1
-    The share of rows, or of groups, that `n_iter_no_change` holds out.
+    The fraction of rows, or of groups, that `n_iter_no_change` holds out.
 tol : float, default=1e-4
-    The share by which a member must lower that loss.
+    The minimum relative decrease of that loss that counts as an improvement.
 """
 _ATTRIBUTES = """
 init_ : ndarray of shape (n_outputs,)

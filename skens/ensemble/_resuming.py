@@ -17,14 +17,14 @@ from sklearn.frozen import FrozenEstimator
 
 from skens._data._data import Data
 from skens._table._frames import column_names, columns, is_frame
-from skens._training._checkpoints import SUFFIX, WAY_OUT, Folder
+from skens._training._checkpoints import START_ANEW, SUFFIX, Folder
 from skens._training._skorch import deep_copy
 from skens._utils._files import PARTIAL, replacing
 from skens._utils._seeds import seeded
 from skens._utils._typing import PathLike
 from skens._utils._version import __version__
 from skens.ensemble._fingerprint import IGNORED, fingerprint
-from skens.ensemble._restart import Restart
+from skens.ensemble._reinitialize import Reinitializer
 from skens.ensemble._templates import is_member_list
 
 _MANIFEST = "skens-fit.json"
@@ -59,8 +59,8 @@ def open_checkpoints(
         described["the members that warm_start keeps"] = [fingerprint(states), None]
     try:
         path.mkdir(parents=True, exist_ok=True)
-        for draft in path.glob(f".*{SUFFIX}.*{PARTIAL}"):  # left by a killed process
-            draft.unlink(missing_ok=True)
+        for unfinished in path.glob(f".*{SUFFIX}.*{PARTIAL}"):  # left by a killed process
+            unfinished.unlink(missing_ok=True)
         if any(path.glob(f"{prefix}[0-9]*-member*{SUFFIX}")):
             seed = _resumed_seed(manifest, described)
         else:  # no checkpoint was written, so any fit may take the folder over
@@ -83,7 +83,8 @@ def _resumed_seed(manifest: Path, now: Described) -> int:
         seed, then = int(stored["seed"]), dict(stored["fit"])
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
-            f"{folder} holds checkpoints, but its {manifest.name} is missing or damaged. {WAY_OUT}"
+            f"{folder} holds checkpoints, but its {manifest.name} is missing or damaged. "
+            + START_ANEW
         ) from error
     unset = [None, "unset"]
     pairs = {name: (then.get(name, unset), now.get(name, unset)) for name in {**now, **then}}
@@ -98,7 +99,7 @@ def _resumed_seed(manifest: Path, now: Described) -> int:
         hint = " A module instance counts with the weights that reinitialize leaves." * instance
         raise ValueError(
             f"{folder} holds another fit: {'; '.join(changes[:_MAX_LISTED])}{more}.{hint} To "
-            f"resume, give the same data and settings. {WAY_OUT} Each fit of a search or a "
+            f"resume, give the same data and settings. {START_ANEW} Each fit of a search or a "
             "cross-validation would need its own."
         )
     return seed
@@ -118,16 +119,16 @@ def _fit_inputs(ensemble: BaseEstimator, data: Data) -> Iterator[tuple[str, obje
     yield "y", data.labels
     yield "sample_weight (with class_weight)", data.weights
     yield "groups", data.groups
-    restart = Restart.of(ensemble.reinitialize, None)
+    reinitialize = Reinitializer.of(ensemble.reinitialize)
     for name, value in _parameters(ensemble, ""):
         if name.endswith("random_state") and isinstance(value, np.random.RandomState):
             value = type(value)  # its state has advanced, and the folder stores the drawn seed
         elif isinstance(value, FrozenEstimator):
             value = type(value)  # a member that is not trained
-        elif isinstance(value, torch.nn.Module) and restart and "criterion" not in name:
+        elif isinstance(value, torch.nn.Module) and reinitialize and "criterion" not in name:
             value = deep_copy({"": value}, {})[""]
             with seeded(0), contextlib.suppress(ValueError):  # what is drawn anew doesn't count
-                restart(value)
+                reinitialize(value)
         yield name, value
     yield "torch's default dtype", str(torch.get_default_dtype())
     yield "the version of skens", __version__

@@ -12,9 +12,9 @@ from skens.ensemble._tasks import EnsembleClassifier, EnsembleRegressor
 
 _PARAMETERS = """
 final_estimator : estimator or combiner, optional
-    What learns from the out-of-fold predictions, of 5 folds unless `cv` says otherwise. By default
-    a logistic regression, or a linear one whose weights are not negative. Later calls to
-    `partial_fit` leave it as it is.
+    Fitted on the members' out-of-fold predictions, from 5 folds unless `cv` is set. By default a
+    logistic regression, or a linear regression with non-negative weights. Later calls to
+    `partial_fit` don't refit it.
 """
 _ATTRIBUTES = """
 final_estimator_ : estimator

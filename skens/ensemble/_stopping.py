@@ -15,21 +15,21 @@ def uses_absolute_error(net: NeuralNet) -> bool:
     return net.criterion is torch.nn.L1Loss or isinstance(net.criterion, torch.nn.L1Loss)
 
 
-def validation_split(data: Data, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def validation_split(data: Data, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Training and validation rows. Groups are kept whole, or else classes are stratified."""
     rows = np.arange(len(data)) if data.weights is None else np.flatnonzero(data.weights)
     groups = None if data.groups is None else data.groups[rows]
     splitter = ShuffleSplit if groups is None else GroupShuffleSplit
     if groups is None and data.task == "multiclass":
         counts = np.unique(data.y[rows], return_counts=True)[1]
-        if counts.min() > 1 and min(share, 1 - share) * len(rows) >= len(counts):
+        if counts.min() > 1 and min(fraction, 1 - fraction) * len(rows) >= len(counts):
             splitter = StratifiedShuffleSplit
-    splits = splitter(1, test_size=share, random_state=seed).split(rows, data.y[rows], groups)
+    splits = splitter(1, test_size=fraction, random_state=seed).split(rows, data.y[rows], groups)
     try:
         sides = next(splits)
     except ValueError as error:
         raise ValueError(
-            f"validation_fraction={share} leaves no {'row' if groups is None else 'group'} to "
+            f"validation_fraction={fraction} leaves no {'row' if groups is None else 'group'} to "
             "train on. Lower it, or set n_iter_no_change=None."
         ) from error
     return np.sort(rows[sides[0]]), np.sort(rows[sides[1]])

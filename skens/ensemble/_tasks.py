@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -120,7 +120,9 @@ class EnsembleRegressor(RegressorMixin, BaseEnsemble):
         """
         return self._partial_fit((X, y, sample_weight, groups))
 
-    def predict(self, X: InputLike, return_std: bool = False) -> Any:
+    def predict(
+        self, X: InputLike, return_std: bool = False
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """The predictions, in the shape and units of the `y` given to `fit`.
 
         With `return_std`, a pair of them and their standard deviations. These are the root of the

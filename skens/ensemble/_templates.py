@@ -16,7 +16,7 @@ from torch import nn
 from skens._utils._checks import preview
 from skens._utils._memory import check_fits
 from skens._utils._warnings import warn
-from skens.ensemble._restart import warn_if_alike
+from skens.ensemble._reinitialize import warn_if_alike
 from skens.nets import NetClassifier, NetRegressor
 from skens.nets._settings import check_net
 
@@ -61,7 +61,7 @@ def other_estimators(estimator: EstimatorLike) -> list[BaseEstimator]:
 
 def read_templates(ensemble: BaseEstimator) -> list[Template]:
     """A template for each member of an ensemble."""
-    given, whom = ensemble.estimator, type(ensemble).__name__
+    given, owner = ensemble.estimator, type(ensemble).__name__
     if not isinstance(given, list | tuple | FrozenEstimator):
         estimator = _as_estimator("estimator", given, ensemble)
         n_bytes = _MIN_NET_BYTES if isinstance(estimator, NeuralNet) else _MIN_BYTES
@@ -70,7 +70,7 @@ def read_templates(ensemble: BaseEstimator) -> list[Template]:
         return [Template(f"member{i}", estimator, False) for i in range(ensemble.n_estimators)]
     if not ensemble._takes_lists:
         raise ValueError(
-            f"estimator is a {type(given).__name__}, but {whom} trains copies of one estimator. "
+            f"estimator is a {type(given).__name__}, but {owner} trains copies of one estimator. "
             "Give one, or use a voting or stacking ensemble."
         )
     pairs = [("member0", given)] if isinstance(given, FrozenEstimator) else given
@@ -84,7 +84,7 @@ def read_templates(ensemble: BaseEstimator) -> list[Template]:
     if bad := [n for n in names if "__" in n or counts[n] > 1 or n in parameters]:
         raise ValueError(
             f"The member names {preview(bad)} are not valid. Give each member a name of its own, "
-            f"without '__', that is not a parameter of {whom}."
+            f"without '__', that is not a parameter of {owner}."
         )
     if ensemble.n_estimators not in (DEFAULT_COUNT, len(pairs)):
         warn(
@@ -99,7 +99,7 @@ def read_templates(ensemble: BaseEstimator) -> list[Template]:
 
 
 def _as_estimator(who: str, given: MemberLike, ensemble: BaseEstimator) -> BaseEstimator:
-    classify, whom = is_classifier(ensemble), type(ensemble).__name__
+    classify, owner = is_classifier(ensemble), type(ensemble).__name__
     net = NetClassifier if classify else NetRegressor
     if given is None:
         return net()
@@ -111,8 +111,8 @@ def _as_estimator(who: str, given: MemberLike, ensemble: BaseEstimator) -> BaseE
     elif isinstance(given, type) or not hasattr(given, "fit") or not ensemble._takes_any_estimator:
         others = ", a scikit-learn estimator" * ensemble._takes_any_estimator
         raise TypeError(
-            f"{who} is {given!r:.80}, which {whom} can't train. Give a skorch net{others}, a torch "
-            "module or None."
+            f"{who} is {given!r:.80}, which {owner} can't train. Give a skorch net{others}, a "
+            "torch module or None."
         )
     elif isinstance(given, FrozenEstimator) and isinstance(given.estimator, NeuralNet):
         wrong = isinstance(given.estimator, RegressorMixin if classify else ClassifierMixin)
@@ -120,7 +120,7 @@ def _as_estimator(who: str, given: MemberLike, ensemble: BaseEstimator) -> BaseE
         wrong = not (is_classifier(given) if classify else is_regressor(given))
     if wrong:
         kind = "classifier" if classify else "regressor"
-        raise TypeError(f"{who} is a {type(given).__name__}, but {whom} needs a {kind}. Give one.")
+        raise TypeError(f"{who} is a {type(given).__name__}, but {owner} needs a {kind}. Give one.")
     if isinstance(given, FrozenEstimator):
         check_is_fitted(given.estimator)
     return given

@@ -89,17 +89,17 @@ def _on_classes(members: Members, index: int, proba: np.ndarray) -> np.ndarray:
 
 def variances(ensemble: BaseEnsemble, X: InputLike) -> tuple[np.ndarray, Bunch]:
     """A regressor's predictions and its uncertainty, each in the shape of y."""
-    whom = type(ensemble).__name__
+    owner = type(ensemble).__name__
     if ensemble._sums_scores:
         raise ValueError(
-            f"return_std=True needs members that stand alone, but those of {whom} are terms in a "
+            f"return_std=True needs members that stand alone, but those of {owner} are terms in a "
             "sum. Use VotingRegressor(NetRegressor(distribution='normal')), for example."
         )
     compute = _mixture_moments if pools_predictions(ensemble) else _final_estimator_moments
     moments = ensemble._in_chunks(functools.partial(compute, Members(ensemble)), X)
     if pools_predictions(ensemble) and not any(map(_gives_variance, ensemble.estimators_)):
         warn(
-            f"No member of this {whom} gives a variance, so its spread is only their disagreement "
+            f"No member of this {owner} gives a variance, so its spread is only their disagreement "
             "and leaves out the noise in y: intervals made from it are too narrow. Use "
             "NetRegressor(distribution='normal') as the estimator."
         )

@@ -104,14 +104,14 @@ def load(path: PathLike, trusted: Iterable[Trusted] | Mapping[str, Trusted] | No
     ...     skens.load(f"{folder}/model.skens", trusted=[softmax])[0].func is softmax
     True
     """
-    path, trusted_pairs = _check_path(path, "load('model.skens')"), read_trusted(trusted)
+    path, by_name = _check_path(path, "load('model.skens')"), read_trusted(trusted)
     changes = ""
     try:
         with _container.opened(path) as (document, read), torch.inference_mode(False):
             changes = _version_changes(document["versions"])
             names = sorted({node["type"] for node in document["nodes"] if "type" in node})
             allowed = {name: obj for name in names if (obj := find_allowed(name)) is not None}
-            given = find_trusted([name for name in names if name not in allowed], trusted_pairs)
+            given = find_trusted([name for name in names if name not in allowed], by_name)
             if missing := [name for name in names if name not in allowed and name not in given]:
                 raise _untrusted_error(path, missing, changes)
             decoder = Decoder(document["nodes"], read, allowed, given)

@@ -13,7 +13,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import safetensors
 import torch
@@ -80,14 +80,14 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def write(file: BinaryIO, document: dict[str, Any], arrays: dict[str, torch.Tensor]) -> None:
+def write(file: BinaryIO, document: _format.Document, arrays: dict[str, torch.Tensor]) -> None:
     """Write the document and the contiguous arrays, without copying them as a whole."""
     text = bytearray(zlib.compress(json.dumps(document, separators=(",", ":")).encode(), 3))
     arrays = {name: a if a.dtype in _DTYPES else as_bytes(a) for name, a in arrays.items()}
     arrays[_DOCUMENT] = torch.frombuffer(text, dtype=torch.uint8)
     # Keeps every array aligned.
     widest_first = sorted(arrays.items(), key=lambda item: -item[1].element_size())
-    header: dict[str, Any] = {
+    header: dict[str, dict] = {
         "__metadata__": {
             "skens_sha256": "0" * 64,
             "skens_format": str(_format.FORMAT),
@@ -118,7 +118,7 @@ def write(file: BinaryIO, document: dict[str, Any], arrays: dict[str, torch.Tens
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[tuple[dict[str, Any], Callable[[str], torch.Tensor]]]:
+def opened(path: str) -> Iterator[tuple[_format.Document, Callable[[str], torch.Tensor]]]:
     """Verify a file, and yield its migrated document and a function that reads an array."""
     if os.path.isdir(path):
         raise load_error(path, "it is a folder. Name a file that skens.save wrote")

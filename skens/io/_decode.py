@@ -14,7 +14,7 @@ import enum
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ from skorch.callbacks import Callback
 
 from skens._utils._checks import device_if_present
 from skens._utils._parametrized import revive
-from skens.io._encode import MAPPINGS, PLAIN, RECIPES, SEQUENCES, Node, can_be_bound, is_dunder
+from skens.io._encode import MAPPINGS, PLAIN, RECIPES, SEQUENCES, can_be_bound, is_dunder
+from skens.io._format import Node, Value
 from skens.io._names import is_compiled, is_user_function
 
 _NO_STATE = object()
@@ -53,7 +54,7 @@ class Decoder:
         self._has_device = functools.cache(lambda device: device_if_present(device) is not None)
         self._defaults = functools.cache(_defaults)
 
-    def decode(self, root: Any) -> Any:
+    def decode(self, root: Value) -> Any:
         """Return the object that `root` refers to, with all states applied."""
         value = self._value(root)
         self._apply_states()
@@ -76,16 +77,16 @@ class Decoder:
             self._built.setdefault(index, self._build(index, self._nodes[index]))
         return self._built[index]
 
-    def _items(self, values: list[Any]) -> list[Any]:
+    def _items(self, values: Iterable[Value]) -> list:
         return [each if type(each) in PLAIN else self._value(each) for each in values]
 
-    def _keys(self, values: list[Any]) -> list[Any]:
+    def _keys(self, values: Iterable[Value]) -> list:
         keys = self._items(values)
         if any(map(_hash_needs_state, keys)):
             self._apply_states()
         return keys
 
-    def _entries(self, keys: Any, values: Any) -> dict[Any, Any]:
+    def _entries(self, keys: Iterable, values: Iterable[Value]) -> dict:
         entries = dict(zip(keys, self._items(values), strict=True))
         for key, value in entries.items():
             if type(value) not in PLAIN and is_dunder(key, value):
@@ -112,7 +113,7 @@ class Decoder:
             return self._memory(node["array"], node["device"])
         if kind in ("object", "call"):
             return self._object(index, node)
-        parts = self._entries(node["parts"], list(node["parts"].values()))
+        parts = self._entries(node["parts"], node["parts"].values())
         if kind == "partial":
             state = (parts["func"], parts["args"], parts["keywords"], parts["attributes"])
             partial: Any = functools.partial(_unfinished_partial)
@@ -143,7 +144,7 @@ class Decoder:
         self.missing_devices.add(str(device))
         return "cpu"
 
-    def _user_method(self, of: Any, name: str) -> Any:
+    def _user_method(self, of: Any, name: str) -> Callable:
         cls = of if issubclass(type(of), type) else type(of)
         method = inspect.getattr_static(cls, name)
         if not is_user_function(getattr(method, "__func__", method)) or name.startswith("__"):
@@ -170,7 +171,7 @@ class Decoder:
 
         state = self._value(node["state"]) if "state" in node else _NO_STATE
         if "attributes" in node:
-            state = self._entries(node["attributes"], list(node["attributes"].values()))
+            state = self._entries(node["attributes"], node["attributes"].values())
             self._update_state(type(obj), state)
         items = self._items(node.get("items", []))
         entries = self._entries(self._keys(node.get("keys", [])), node.get("values", []))
@@ -181,7 +182,7 @@ class Decoder:
         self._pending.append((_USER if is_user_function(setstate) else phase, step))
         return obj
 
-    def _update_state(self, cls: type, state: dict[str, Any]) -> None:
+    def _update_state(self, cls: type, state: dict[str, object]) -> None:
         """Add the defaults of parameters that are new in `cls`, and replace a missing device."""
         is_net = issubclass(cls, NeuralNet)
         skens_bases = [base for base in cls.__mro__ if base.__module__.startswith("skens.")]
@@ -215,9 +216,7 @@ def _unfinished_partial(*args: object, **keywords: object) -> None:
     raise ValueError("it would call a function while it is loaded")
 
 
-def _set_state(
-    obj: Any, setstate: Any, state: Any, items: list[Any], entries: dict[Any, Any]
-) -> None:
+def _set_state(obj: Any, setstate: Callable | None, state: Any, items: list, entries: dict) -> None:
     for item in items:
         type(obj).append(obj, item)
     for key, value in entries.items():

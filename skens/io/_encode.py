@@ -22,10 +22,9 @@ from torch.nn.utils import parametrize
 from skens._utils._checks import first_line
 from skens._utils._parametrized import parametrized_state
 from skens.io import _frames, _recipes, _torch
+from skens.io._format import Document, Node
 from skens.io._names import allowed_name, is_compiled, is_user_function, qualified_name
 from skens.io._recipes import Memory, Unstorable
-
-Node = dict[str, Any]
 
 RECIPES = {**_recipes.RECIPES, **_frames.RECIPES, **_torch.RECIPES}
 PLAIN = {types.NoneType, bool, int, float, str}
@@ -57,7 +56,7 @@ class _LocatedError(TypeError):
     """An error whose message already has the attribute path of the value."""
 
 
-def encode(estimator: object) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+def encode(estimator: object) -> tuple[Document, dict[str, torch.Tensor]]:
     """Return the document and its arrays, which share memory with the estimator."""
     encoder = _Encoder()
     try:
@@ -134,7 +133,7 @@ class _Encoder:
             for index, each in enumerate(values)
         ]
 
-    def _entries(self, mapping: Mapping[Any, object], path: str) -> Node:
+    def _entries(self, mapping: Mapping, path: str) -> Node:
         head, _, table = path.rpartition(".")
         values = []
         for index, (key, each) in enumerate(mapping.items()):
@@ -145,7 +144,7 @@ class _Encoder:
             values.append(each)
         return {"keys": self._items(mapping, f"{path}.keys()"), "values": values}
 
-    def _attributes(self, state: dict[str, Any], path: str) -> Node:
+    def _attributes(self, state: Mapping[str, object], path: str) -> Node:
         return {
             name: each if type(each) in PLAIN else self._entry(name, each, f"{path}.{name}")
             for name, each in state.items()
@@ -206,7 +205,7 @@ class _Encoder:
         state, items, entries, setter = rest + [None] * (4 - len(rest))
         if factory is getattr or setter is not None:
             raise Unstorable(f"{value!r:.80}, which has no name. Wrap it in a function, with def")
-        node: dict[str, Any] = {"kind": "call"}
+        node: Node = {"kind": "call"}
         if factory is copyreg.__newobj__:  # type: ignore[attr-defined]
             node["kind"], factory, arguments = "object", arguments[0], arguments[1:]
         node["type"] = self._name(factory)

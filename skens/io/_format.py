@@ -17,11 +17,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+Document = dict[str, Any]  # the JSON of a file: "versions", "root" and "nodes"
+Node = dict[str, Any]  # the JSON of one object
+Value = bool | int | float | str | list[int] | None  # in a node; [n] refers to node n
+
 FORMAT = 1
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {}  # from each format to the next
+MIGRATIONS: dict[int, Callable[[Document], None]] = {}  # from each format to the next
 
 
-def migrate(document: dict[str, Any], version: int) -> None:
+def migrate(document: Document, version: int) -> None:
     """Migrate a document from format `version` to the current format, in place."""
     for older in range(version, FORMAT):
         MIGRATIONS[older](document)

@@ -68,19 +68,19 @@ _LISTED = {
 }
 
 
-def _subclass_of(base: type) -> Callable[[Any], bool]:
+def _subclass_of(base: type) -> Callable[[object], bool]:
     return lambda obj: isinstance(obj, type) and issubclass(obj, base)
 
 
-def _routine_of(*modules: str) -> Callable[[Any], bool]:
+def _routine_of(*modules: str) -> Callable[[object], bool]:
     return lambda obj: inspect.isroutine(obj) and obj.__module__ in modules
 
 
-def _class_of(package: str) -> Callable[[Any], bool]:
+def _class_of(package: str) -> Callable[[object], bool]:
     return lambda obj: isinstance(obj, type) and obj.__module__.startswith(package)
 
 
-_PUBLIC: dict[str, Callable[[Any], bool]] = {  # which public names of each module are allowed
+_PUBLIC: dict[str, Callable[[object], bool]] = {  # which public names of each module are allowed
     "numpy": lambda x: isinstance(x, np.ufunc) or _subclass_of(np.generic)(x),
     "scipy.special": lambda x: isinstance(x, np.ufunc),
     "skorch.callbacks": _class_of("skorch.callbacks"),
@@ -105,10 +105,10 @@ _LIBRARIES = {module_name.partition(".")[0] for module_name in _MODULES}
 
 
 @functools.cache
-def _allowed_in(module_name: str) -> dict[str, Any]:
+def _allowed_in(module_name: str) -> dict[str, object]:
     importlib.import_module(_FIRST_IMPORT.get(module_name, module_name.partition("._")[0]))
     module = sys.modules.get(module_name)
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     if module_name in _WHOLE_PACKAGES:
         for name, part in sorted(sys.modules.copy().items()):
             if f"{name}.".startswith(f"{module_name}.") and ".tests" not in name:
@@ -126,7 +126,7 @@ def _module_of(obj: object) -> str:
     return "sklearn._loss._loss" if module == "_loss" else module  # its compiled name
 
 
-def find_allowed(name: str) -> Any:
+def find_allowed(name: str) -> object:
     """Return the allowlisted class or function with this name, or None."""
     for module_name in _MODULES:
         if name.startswith(f"{module_name}.") and name in _allowed_in(module_name):
@@ -165,8 +165,8 @@ def qualified_name(obj: Any) -> str:
     return f"{module}.{name or obj.__name__}"
 
 
-def read_trusted(trusted: object) -> list[tuple[str, Trusted]]:
-    """Normalize the `trusted` argument to pairs of a name and an object or its dotted name."""
+def read_trusted(trusted: object) -> dict[str, Trusted]:
+    """Normalize the `trusted` argument: each object, or its dotted name, by its name in a file."""
     given: Any = [] if trusted is None else trusted
     if isinstance(given, str | type) or not isinstance(given, Iterable):
         given = [given]
@@ -177,16 +177,16 @@ def read_trusted(trusted: object) -> list[tuple[str, Trusted]]:
                 f"trusted holds {obj!r:.60}, which is neither a class, a function nor a dotted "
                 "name. List each one that you trust, such as trusted=[MyModule]."
             )
-    return [(name or (x if isinstance(x, str) else qualified_name(x)), x) for name, x in pairs]
+    return {name or (x if isinstance(x, str) else qualified_name(x)): x for name, x in pairs}
 
 
-def find_trusted(names: Iterable[str], trusted: list[tuple[str, Trusted]]) -> dict[str, Any]:
+def find_trusted(names: list[str], trusted: dict[str, Trusted]) -> dict[str, object]:
     """Return the trusted object for each of `names` that has one.
 
     An object that has moved to another module is matched by the last part of its name, if that is
     unambiguous.
     """
-    names, remaining = list(names), dict(trusted)
+    remaining = dict(trusted)
     found = {name: remaining.pop(name) for name in names if name in remaining}
     wanted = Counter(_basename(name) for name in names if name not in found)
     for name in names:
@@ -200,7 +200,7 @@ def _basename(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def _import_trusted(name: str) -> Any:
+def _import_trusted(name: str) -> object:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -43,7 +43,7 @@ class Recipe(NamedTuple):
 
     types: type | tuple[type, ...]
     split: Callable[[Any], Parts]
-    join: Callable[..., Any]
+    join: Callable[..., object]
     subclasses: bool = False
 
 
@@ -59,8 +59,8 @@ def by_attributes(
     )
 
 
-def _by_text(cls: type, subclasses: bool = False) -> Recipe:
-    return Recipe(cls, lambda value: {"text": str(value)}, lambda text: cls(text), subclasses)
+def _by_text(cls: type) -> Recipe:
+    return Recipe(cls, lambda value: {"text": str(value)}, lambda text: cls(text))
 
 
 def _split_array(array: np.ndarray) -> Parts:
@@ -128,17 +128,17 @@ def _split_distribution(frozen: stats.distributions.rv_frozen) -> Parts:
 
 
 def _join_distribution(name: str, args: tuple, keywords: dict) -> stats.distributions.rv_frozen:
-    return member_of(stats, name, stats.rv_continuous | stats.rv_discrete)(*args, **keywords)
+    return member_of(stats, name, (stats.rv_continuous, stats.rv_discrete))(*args, **keywords)
 
 
-def member_of(module: types.ModuleType, name: str, kind: Any) -> Any:
+def member_of(module: types.ModuleType, name: str, kind: type | tuple[type, ...]) -> Any:
     """Return a module's attribute `name`, after checking that it is an instance of `kind`."""
     if not isinstance(member := vars(module).get(name), kind):
         raise ValueError(f"{module.__name__} has no {name!r} of the kind needed")
     return member
 
 
-def _join_bit_generator(state: dict[str, Any]) -> np.random.BitGenerator:
+def _join_bit_generator(state: dict) -> np.random.BitGenerator:
     cls = member_of(np.random, state["bit_generator"], type)
     if not issubclass(cls, np.random.BitGenerator):
         raise ValueError(f"{cls} is no bit generator")
@@ -147,7 +147,7 @@ def _join_bit_generator(state: dict[str, Any]) -> np.random.BitGenerator:
     return bits
 
 
-def _join_random_state(state: dict[str, Any]) -> np.random.RandomState:
+def _join_random_state(state: dict) -> np.random.RandomState:
     random = np.random.RandomState(_join_bit_generator(state))
     random.set_state(state)
     return random
@@ -162,9 +162,9 @@ def _join_enum(cls: type, value: object) -> enum.Enum:
 def _split_history(history: History) -> Parts:
     """Split a history. Its batch records, which may be millions, are stored as columns."""
     records = [record for epoch in history for record in epoch.get("batches", ())]
-    layouts: dict[tuple[Any, ...], int] = {}
+    layouts: dict[tuple, int] = {}
     layout_ids = [layouts.setdefault(tuple(record), len(layouts)) for record in records]
-    rows: list[list[Any]] = [[] for _ in layouts]
+    rows: list[list[dict]] = [[] for _ in layouts]
     for layout, record in zip(layout_ids, records, strict=True):
         rows[layout].append(record)
     return {
@@ -177,7 +177,7 @@ def _split_history(history: History) -> Parts:
     }
 
 
-def _pack_column(column: list[Any]) -> list[Any] | np.ndarray:
+def _pack_column(column: list) -> list | np.ndarray:
     kinds = set(map(type, column))
     if len(column) < 64 or kinds not in ({float}, {int}):
         return column
@@ -192,7 +192,7 @@ def _pack_column(column: list[Any]) -> list[Any] | np.ndarray:
 def _join_history(
     epochs: list[dict], layouts: list[int] | np.ndarray, tables: list[dict]
 ) -> History:
-    def unpack(column: list[Any] | np.ndarray) -> list[Any]:
+    def unpack(column: list | np.ndarray) -> list:
         return column.tolist() if isinstance(column, np.ndarray) else column
 
     rows = [zip(*map(unpack, table.values()), strict=True) for table in tables]

@@ -89,13 +89,13 @@ RECIPES = {
 }
 
 
-def uncompiled(value: Any) -> Any:
+def uncompiled(value: object) -> object:
     """Unwrap a module from `torch.compile`. Any other value is returned unchanged."""
     if isinstance(value, nn.Module) and type(value).__name__ == "OptimizedModule":
         return next(value.children())
     return value
 
 
-def without_default_state(state: dict[str, Any]) -> dict[str, Any]:
+def without_default_state(state: dict[str, object]) -> dict[str, object]:
     """Drop a module's empty hook and parameter dicts. They vary by version; `revive` adds them."""
     return {k: v for k, v in state.items() if k == "training" or k not in _EMPTY or v != _EMPTY[k]}

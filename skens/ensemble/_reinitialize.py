@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 from sklearn.base import BaseEstimator
@@ -17,17 +18,6 @@ from skens._utils._checks import preview
 from skens._utils._warnings import warn
 
 Reinitialize: TypeAlias = bool | str | Sequence[str] | None
-
-
-def check_reinitialize(reinitialize: Reinitialize) -> None:
-    """Require None, a boolean or name patterns."""
-    patterns = [reinitialize] if isinstance(reinitialize, str) else reinitialize
-    listed = isinstance(patterns, list | tuple) and all(isinstance(p, str) for p in patterns)
-    if not (reinitialize is None or isinstance(reinitialize, bool) or (listed and patterns)):
-        raise ValueError(
-            f"reinitialize={reinitialize!r} is not valid. Set it to True, False, None or a list of "
-            "patterns for the names of layers, such as ['fc', 'head.*']."
-        )
 
 
 def _why_same_weights(estimator: BaseEstimator | None) -> str | None:
@@ -55,19 +45,27 @@ def warn_if_alike(estimator: BaseEstimator | None) -> None:
         )
 
 
-class Restart(NamedTuple):
-    """Reset the layers whose name, or whose weights' names, match a pattern."""
+@dataclass(frozen=True)
+class Reinitializer:
+    """Resets the layers whose name, or whose weights' names, match a pattern."""
 
     patterns: tuple[str, ...]
     shared: bool  # whether the weights that stay are the same in all members
 
     @classmethod
-    def of(cls, reinitialize: Reinitialize, estimator: BaseEstimator | None) -> Restart | None:
-        """The reset that a value of `reinitialize` asks for, or None."""
-        if not reinitialize:
+    def of(
+        cls, reinitialize: Reinitialize, estimator: BaseEstimator | None = None
+    ) -> Reinitializer | None:
+        """Validate the parameter, and return the reset that it asks for, or None."""
+        if reinitialize is None or reinitialize is False:
             return None
-        patterns = "*" if reinitialize is True else reinitialize
-        patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+        given = "*" if reinitialize is True else reinitialize
+        patterns = tuple(given) if isinstance(given, list | tuple) else (given,)
+        if not (patterns and all(isinstance(pattern, str) for pattern in patterns)):
+            raise ValueError(
+                f"reinitialize={reinitialize!r} is not valid. Set it to True, False, None or a "
+                "list of patterns for the names of layers, such as ['fc', 'head.*']."
+            )
         return cls(patterns, shared=_why_same_weights(estimator) is not None)
 
     def __call__(self, module: nn.Module) -> None:
@@ -93,14 +91,10 @@ class Restart(NamedTuple):
         with torch.no_grad():
             for name in tensors.keys() - chosen:
                 tensors[name].copy_(before[name])
-        unchanged = [
-            name
-            for name, weights in module.named_parameters()
-            if name in chosen
-            and torch.equal(weights, before[name])
-            and weights.unique().numel() > 1
-        ]
-        frozen = [n for n, w in module.named_parameters() if n in chosen and not w.requires_grad]
+        drawn = {name: weights for name, weights in module.named_parameters() if name in chosen}
+        frozen = [name for name, weights in drawn.items() if not weights.requires_grad]
+        same = [name for name, weights in drawn.items() if torch.equal(weights, before[name])]
+        unchanged = [name for name in same if before[name].unique().numel() > 1]  # not constants
         if frozen and self.shared:
             warn(
                 f"reinitialize draws new values for {preview(frozen)}, which are frozen and so "
