@@ -129,6 +129,16 @@ def test_ctrl_c_after_the_training_keeps_the_members(blobs, ctrl_c):
     assert_allclose(ensemble.predict_proba(blobs[0]), ensemble.predict_members(blobs[0]).mean(1))
 
 
+def test_a_stacking_regressor_falls_back_to_the_mean(plane, ctrl_c):
+    X, y = plane
+    ensemble = skens.StackingRegressor(regressor(), 2, cv=2, vectorize=False)
+    ctrl_c(49)
+    interrupted(ensemble.fit, X, y, match="mean stands in for its final_estimator")
+    assert_allclose(ensemble.predict(X), ensemble.transform(X).mean(1))
+    with pytest.raises(ValueError, match="gives no standard deviation"):
+        ensemble.predict(X, return_std=True)
+
+
 @pytest.mark.parametrize("cls", [VotingClassifier, skens.GradientBoostingClassifier])
 def test_ctrl_c_before_any_step_keeps_the_earlier_fit(blobs, ctrl_c, cls):
     ensemble = cls(classifier(), 2).fit(*blobs)

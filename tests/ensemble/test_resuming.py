@@ -345,6 +345,18 @@ def with_frozen_step(value):
     return {"estimator": make_pipeline(FrozenEstimator(scaler), LogisticRegression())}
 
 
+def with_a_repeated_layer(value):
+    layers = nn.ReLU(), nn.Tanh()
+    module = nn.Sequential(*layers, layers[value == 0.5], nn.LazyLinear(3))
+    return {"estimator": classifier(module)}
+
+
+def with_dtype(value):
+    module = nn.Sequential(nn.LazyLinear(3))
+    module.cast_to = torch.float32 if value == 0.5 else torch.float64
+    return {"estimator": classifier(module)}
+
+
 def lazy(value):
     module = nn.Sequential(nn.LazyLinear(8), nn.Dropout(value), nn.LazyLinear(3))
     return {"estimator": classifier(module)}
@@ -359,6 +371,8 @@ def lazy(value):
         with_buffer,
         with_new_head,
         with_frozen_step,
+        with_a_repeated_layer,
+        with_dtype,
         lazy,
     ],
 )
