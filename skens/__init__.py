@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from skens import base, costs, nets, transport
+from skens._export import to_torch
 from skens._utils._version import __version__ as __version__
 from skens.combine import (
     ArithmeticCombiner,
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from skens import io as io  # not in __all__, where it would hide Python's own
     from skens import plot
     from skens._compare import compare
-    from skens._export import to_torch
     from skens.io import load, save
 
 __all__ = [
@@ -77,12 +77,7 @@ __all__ = [
 ]
 
 # What `import skens` does not need is imported on first use.
-_LAZY = {
-    "compare": "skens._compare",
-    "load": "skens.io",
-    "save": "skens.io",
-    "to_torch": "skens._export",
-}
+_LAZY = {"compare": "skens._compare", "load": "skens.io", "save": "skens.io"}
 
 
 def __getattr__(name: str) -> Any:
