@@ -58,11 +58,9 @@ class Chain:
             steps.append(step)
         return cls(steps, placeholders[current].shape) if current == program.output else None
 
+    @torch.no_grad()
     def forward(self, X: Tensor) -> tuple[Tensor, Callable[[Tensor], None]]:
-        """The output as (members, outputs, rows), and the backward pass from its gradient.
-
-        Both must be called with autograd disabled.
-        """
+        """The output as (members, outputs, rows), and the backward pass from its gradient."""
         x, backwards = X.flatten(2).mT, []
         for link, arguments, needs_gradient in self._steps:
             x, backward = link(x, **arguments)
@@ -70,16 +68,16 @@ class Chain:
                 backwards.append(backward)
 
         def backward_pass(gradient: Tensor) -> None:
-            while backwards:
-                backward = backwards.pop()
-                gradient = backward(gradient, bool(backwards))
+            with torch.no_grad():
+                while backwards:
+                    backward = backwards.pop()
+                    gradient = backward(gradient, bool(backwards))
 
         return x, backward_pass
 
     def __call__(self, X: Tensor) -> Tensor:
         """The output as (members, rows, ...), for a loss that autograd differentiates."""
-        with torch.no_grad():
-            output, backward = self.forward(X)
+        output, backward = self.forward(X)
         if torch.is_grad_enabled():
             output = output.detach().requires_grad_()
             output.register_post_accumulate_grad_hook(lambda leaf: backward(leaf.grad))

@@ -37,6 +37,13 @@ class Kernel(ABC):
         """The output, in the fastest way."""
         return self.with_autograd(X) if self.chain is None else self.chain(tensors_in(X)[0])
 
+    def forward(self, X: TensorTree) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """The output as (members, outputs, rows), and the backward pass from its gradient."""
+        if self.chain is not None:
+            return self.chain.forward(tensors_in(X)[0])
+        output = self.with_autograd(X).flatten(2).mT
+        return output.detach(), output.backward
+
     @abstractmethod
     def with_autograd(self, X: TensorTree) -> Tensor:
         """The output, with every operation known to autograd."""

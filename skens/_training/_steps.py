@@ -133,23 +133,21 @@ class StackedSteps(Steps):
     def _compute_gradients(self, kernel: Kernel, batch: Batch) -> Outcome:
         """All of a step but the optimizer's part, whose settings may change from step to step."""
         self._optimizer.zero_grad()
-        if self._loss_by_hand and kernel.chain is not None:
-            with torch.no_grad():
-                X, y, weights = self.for_each_member(batch[:3])
-                logits, backward = kernel.chain.forward(X)
-                losses, gradient = cross_entropy(logits, y, weights)
-                if self.training:
-                    backward(gradient)
+        if self._loss_by_hand:
+            X, y, weights = self.for_each_member(batch[:3])
+            logits, backward = kernel.forward(X)
+            losses, gradient = cross_entropy(logits, y, weights)
             outcome = Outcome(losses, logits.mT)
         else:
             batch, X = self.lead.prepare(batch, training=self.training)
             loss, outcome = self._loss(batch, self._forward(X, kernel), self._forward)
-            try:
-                if self.training:
-                    loss.backward(torch.ones_like(loss))
-            except RuntimeError as error:  # a true fault shows again when they run one by one
-                reason = f"the backward pass fails in a stack ({first_line(error)})"
-                raise NotStackableError(reason) from error
+            backward, gradient = loss.backward, torch.ones_like(loss)
+        try:
+            if self.training:
+                backward(gradient)
+        except RuntimeError as error:  # a true fault shows again when they run one by one
+            reason = f"the backward pass fails in a stack ({first_line(error)})"
+            raise NotStackableError(reason) from error
         if self.training:
             self._optimizer.clip_gradients()
         return outcome
@@ -173,6 +171,7 @@ def _is_plain_cross_entropy(member: NetAdapter) -> bool:
     return (
         type(member.plan).loss is Plan.loss
         and type(criterion) is nn.CrossEntropyLoss
+        and member.precision is None
         and member.head.task == "multiclass"
         and (criterion.weight, criterion.reduction, criterion.label_smoothing) == (None, "mean", 0)
         and criterion.ignore_index < 0
