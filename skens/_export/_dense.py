@@ -1,16 +1,18 @@
-"""Like chains of dense layers as one module, with one batched product for each layer.
+"""Equal chains of dense layers as one module, with one batched product for each layer.
 
 An export has no rows on which to try a stack, so only modules whose code is known are stacked.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from skens._stack._state import ModuleState, has_hooks
+from skens._utils._typing import TensorTree
 from skens.nets import MLP, TableEmbedding
 from skens.nets._embedding import embed_stacked
 
@@ -27,31 +29,29 @@ def _layers(module: Any) -> list[Any]:
     return layers[1:] if flattens else layers
 
 
-def _stacks(layer: Any) -> bool:
+def _stacks(layer: nn.Module) -> bool:
     if type(layer) is nn.Linear:
         return layer.bias is not None
     return type(layer) in _ELEMENTWISE or (type(layer) in _ALONG_OUTPUTS and layer.dim in (1, -1))
 
 
-def dense_design(module: nn.Module) -> str | None:
+def dense_design(module: nn.Module) -> Hashable:
     """What modules must share to be stacked, or None for one that can't be."""
     if type(module) not in (MLP, nn.Sequential):
         return None
-    for layer in module.modules():
-        hooks = (table for key, table in vars(layer).items() if key.endswith("_hooks"))
-        if any(hooks) or "forward" in vars(layer):
-            return None
+    if any(has_hooks(layer) or "forward" in vars(layer) for layer in module.modules()):
+        return None
     layers = _layers(module)
     known = layers and type(layers[0]) is nn.Linear and all(map(_stacks, layers))
-    shapes = [(name, tensor.shape) for name, tensor in module.state_dict().items()]
-    return f"{module!r} {shapes}" if known else None
+    state = ModuleState(module)
+    return (state.signature, state.numbers) if known else None
 
 
 class DenseStack(nn.Module):
     """Modules of one `dense_design`, whose layers it takes over."""
 
-    input_shift: Any
-    input_scale: Any
+    input_shift: torch.Tensor | None
+    input_scale: torch.Tensor
 
     def __init__(self, modules: Sequence[Any]) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class DenseStack(nn.Module):
                 values = values[0].clone() if (values == values[0]).all() else values
             self.register_buffer(name, values)
 
-    def forward(self, X: Any) -> torch.Tensor:
+    def forward(self, X: TensorTree) -> torch.Tensor:
         """The outputs, of shape (members, rows, outputs)."""
         parts = [X[key] for key in sorted(X)] if isinstance(X, Mapping) else [X]
         x = torch.cat([part.reshape(part.shape[0], -1) for part in parts], dim=1)

@@ -59,7 +59,13 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    output = F.layer_norm(input, normalized_shape, eps=eps)
+    if input.is_cpu and input.stride(-1) != 1 and input.element_size() >= 4:
+        # torch's kernel would transpose the layout that `_linear` leaves, both ways.
+        axes = tuple(range(-len(normalized_shape), 0))
+        centered = input - input.mean(axes, keepdim=True)
+        output = centered * (centered * centered).mean(axes, keepdim=True).add(eps).rsqrt()
+    else:
+        output = F.layer_norm(input, normalized_shape, eps=eps)
     output = output if weight is None else output * _broadcastable(weight, output.ndim)
     return output if bias is None else output + _broadcastable(bias, output.ndim)
 
