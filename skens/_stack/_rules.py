@@ -46,9 +46,14 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if weight.ndim != 3 or (bias is not None and bias.shape != weight.shape[:2]):
         return NotImplemented
     # With the weights first in the product, their gradient comes out in their own layout.
-    x = (input if input.ndim == 3 else input.reshape(len(input), -1, input.shape[-1])).mT
+    x = _rows_last(input)
     output = (weight.bmm(x) if bias is None else bias.unsqueeze(2).baddbmm(weight, x)).mT
     return output if input.ndim == 3 else output.reshape(*input.shape[:-1], -1)
+
+
+def _rows_last(x: Tensor) -> Tensor:
+    """A view of shape (members, features, rows), with all inner axes joined as rows."""
+    return (x if x.ndim == 3 else x.reshape(len(x), -1, x.shape[-1])).mT
 
 
 @rule(F.layer_norm)
@@ -59,15 +64,35 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    if input.is_cpu and input.stride(-1) != 1 and input.element_size() >= 4:
-        # torch's kernel would transpose the layout that `_linear` leaves, both ways.
-        axes = tuple(range(-len(normalized_shape), 0))
-        centered = input - input.mean(axes, keepdim=True)
-        output = centered * (centered * centered).mean(axes, keepdim=True).add(eps).rsqrt()
-    else:
-        output = F.layer_norm(input, normalized_shape, eps=eps)
+    transposed = input.is_cpu and input.stride(-1) != 1 and len(normalized_shape) == 1
+    if transposed and weight is not None and bias is not None and input.dtype == weight.dtype:
+        output = _TransposedLayerNorm.apply(_rows_last(input), weight, bias, eps)
+        return output.mT.reshape(input.shape)
+    output = F.layer_norm(input, normalized_shape, eps=eps)
     output = output if weight is None else output * _broadcastable(weight, output.ndim)
     return output if bias is None else output + _broadcastable(bias, output.ndim)
+
+
+class _TransposedLayerNorm(torch.autograd.Function):
+    """For the layout (members, features, rows), which torch's kernel would transpose both ways."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        normalized = x - x.mean(1, keepdim=True)
+        output = normalized * normalized
+        inverse_std = output.mean(1, keepdim=True).add_(eps).rsqrt_()
+        ctx.save_for_backward(normalized.mul_(inverse_std), inverse_std, weight)
+        return torch.mul(normalized, weight.unsqueeze(2), out=output).add_(bias.unsqueeze(2))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        normalized, inverse_std, weight = ctx.saved_tensors
+        product, averaging = gradient * normalized, weight.unsqueeze(1) / weight.shape[1]
+        by_weight, along_normalized = product.sum(2), averaging.bmm(product)
+        by_x = torch.mul(gradient, weight.unsqueeze(2), out=product).sub_(averaging.bmm(gradient))
+        by_x.addcmul_(normalized, along_normalized, value=-1).mul_(inverse_std)
+        return by_x, by_weight, gradient.sum(2), None
 
 
 @rule(F.batch_norm)
@@ -169,18 +194,20 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _member_by_member(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Call a function on each member's tensors in turn."""
-    n_members = len(args[0])
+def _member_by_member(
+    function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Call a function on each member's tensors in turn, and keep the memory layout of images."""
+    n_members = len(x)
     values = [
         value.unbind() if isinstance(value, Tensor) else [value] * n_members
         for value in (*args, *kwargs.values())
     ]
     outputs = [
-        function(*member[: len(args)], **dict(zip(kwargs, member[len(args) :], strict=True)))
-        for member in zip(*values, strict=True)
+        function(rows, *member[: len(args)], **dict(zip(kwargs, member[len(args) :], strict=True)))
+        for rows, *member in zip(x.flatten(0, 1).chunk(n_members), *values, strict=True)
     ]
-    return torch.cat(outputs).unflatten(0, (n_members, -1))  # unlike stack, it keeps their layout
+    return torch.cat(outputs).unflatten(0, (n_members, -1))
 
 
 def _row_by_row(n_axes: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
