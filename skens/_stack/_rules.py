@@ -181,17 +181,16 @@ def _convolution(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
     """A GPU runs vmap's one grouped convolution faster, but a CPU does not."""
     if not (args and args[0].is_cpu):
         return NotImplemented
-    x = args[0]
-    if function is F.conv2d and x.ndim == 5:
-        x = _channels_last(x.flatten(0, 1)).unflatten(0, x.shape[:2])
-    return _member_by_member(function, x, *args[1:], **kwargs)
+    if function is F.conv2d and args[0].ndim == 5:
+        return _member_by_member(_channels_last_conv2d, *args, **kwargs)
+    return _member_by_member(function, *args, **kwargs)
 
 
-def _channels_last(x: Tensor) -> Tensor:
-    """The layout in which convolutions and pooling on a CPU are fastest."""
+def _channels_last_conv2d(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Convolve in the layout in which convolutions and pooling on a CPU are fastest."""
     if x.shape[1] == 1:  # it counts as contiguous in both layouts, so only its strides can tell
-        return x.squeeze(1).contiguous().unsqueeze(3).permute(0, 3, 1, 2)
-    return x.contiguous(memory_format=torch.channels_last)
+        x = x.squeeze(1).contiguous().unsqueeze(3).permute(0, 3, 1, 2)
+    return F.conv2d(x.contiguous(memory_format=torch.channels_last), *args, **kwargs)
 
 
 def _member_by_member(
