@@ -127,6 +127,9 @@ def find_obstacle(recorder: Recorder) -> str | None:
         name = type(layer).__name__
         if isinstance(layer, nn.RNNBase | nn.EmbeddingBag):
             return f"the module has an {name} layer, which torch.func can't stack"
+        if getattr(layer, "use_nested_tensor", False) and not getattr(layer, "mask_check", True):
+            # In eval mode it would drop padded positions, but not while it is being recorded.
+            return f"the module has a {name} with mask_check=False"
         if has_hooks(layer):
             return f"the module has hooks on its {name}"
     if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in state.tensors):
