@@ -21,9 +21,8 @@ from skens._utils._warnings import warn
 from skens.combine import ArithmeticCombiner, _labels
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
-from skens.combine._pooling import normalize_rows
 from skens.combine._table import as_table
-from skens.transport._arrays import as_float, to_numpy
+from skens.transport._arrays import as_float, normalize_rows, to_numpy
 
 _SAMPLED_LABELS = 64
 

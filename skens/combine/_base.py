@@ -39,13 +39,14 @@ from skens.combine._layout import Member
 from skens.combine._links import Link, Relations, check_kernels_fit, for_each, needs_float64
 from skens.combine._overfit import warn_of_one_class, warn_of_training_rows
 from skens.combine._plans import plan_frame
-from skens.combine._pooling import Barycenter, Combined, PoolFunction, Pooling, check_pool
+from skens.combine._pooling import Combined, PoolFunction, Pooling, check_pool
 from skens.combine._table import Blocks, Chunk, Kind, Reader, Table, as_blocks, as_table
 from skens.combine._targets import LabelledRows, Targets, read_targets, warn_if_reordered
 from skens.costs import AttributeTable
 from skens.transport import Kernel
 from skens.transport._arrays import as_float, as_type, empty, full_precision, to_numpy, widen
-from skens.transport._solver import not_converged
+from skens.transport._inputs import cost_or_kernel
+from skens.transport._solver import Solver
 
 Self = TypeVar("Self", bound="BaseCombiner")
 
@@ -315,17 +316,14 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
 
     def _relation(self) -> tuple[str, Relations]:
         """The name and value of the parameter that relates labels to targets."""
-        return ("cost", self.cost) if self.kernel is None else ("kernel", self.kernel)
+        return cost_or_kernel(self.cost, self.kernel)
 
     def _check_params(self) -> None:
         for name in ("multilabel", "tune", "learn_cost"):
             check_option(name, getattr(self, name), [False, True])
         check_verbose(self.verbose)
         check_classes(self.classes)
-        if self.cost is not None and self.kernel is not None:
-            raise ValueError(
-                "Both cost and kernel are given. Give one; a kernel replaces the cost."
-            )
+        self._relation()
 
     # Fitting
 
@@ -544,7 +542,7 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
     def _pooling(self) -> Pooling:
         """The fitted attributes as a value that computes the result."""
         overridden = type(self)._combine is not BaseCombiner._combine
-        barycenter, pool = self._method()
+        solver, pool = self._method()
         return Pooling(
             kinds=self._kinds,
             exclusive=self._exclusive,
@@ -555,11 +553,11 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
             fill_columns=self._fill_columns(),
             order=self._order,
             wide=self._wide,
-            barycenter=barycenter,
+            solver=solver,
             override=self._call_combine if overridden else None,
         )
 
-    def _method(self) -> tuple[Barycenter | None, PoolFunction | None]:
+    def _method(self) -> tuple[Solver | None, PoolFunction | None]:
         """The two steps of `Pooling.combine`, of which at least one is given."""
         return None, self.pool
 
@@ -636,8 +634,8 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
             for rows, members, weights in chunks:
                 scores, converged[rows] = pooling.scores(members, weights, progress)
                 result[rows] = as_type(scores, result)
-        if (barycenter := pooling.barycenter) is not None and not converged.all():
-            warn(not_converged(converged, barycenter.max_iter, barycenter.tol), ConvergenceWarning)
+        if pooling.solver is not None:
+            pooling.solver.warn_unless(converged, ConvergenceWarning)
         return result
 
     def _decide(self, scores: Array) -> Array:

@@ -19,8 +19,7 @@ from skens.costs import Cost, Similarity
 from skens.costs._matrices import Labelled, part
 from skens.costs._names import as_labels, check_frame, is_frame
 from skens.transport import Kernel
-from skens.transport._barycenter import is_list_of_matrices
-from skens.transport._inputs import as_matrix
+from skens.transport._inputs import as_matrix, distinct, is_list_of_matrices, one_per_member
 
 
 class TargetLabels(NamedTuple):
@@ -86,19 +85,12 @@ def per_member(name: str, given: Relations, members: Sequence[Member]) -> list[M
             )
         by_name = dict(zip(_labels.keys(given), given.values(), strict=True))
         return [by_name.get(text) for text in _labels.keys(known)]
-    if not is_list_of_matrices(given):
-        return [given] * len(members)
-    if len(given) != len(members):
-        raise ValueError(
-            f"{name} has {len(given)} matrices, but X holds {len(members)} members. Give one "
-            "matrix for all members, or one each."
-        )
-    return list(given)
+    return one_per_member(name, given, len(members))
 
 
 def check_frames(name: str, matrices: list[Matrix]) -> None:
     """Refuse a cost or kernel whose labels are missing, repeated or left in a column."""
-    for matrix in {id(matrix): matrix for matrix in matrices}.values():
+    for matrix in distinct(matrices):
         if axes := axes_of(matrix):
             _labels.check_distinct(axes[0], f"the index of {name}")
             _labels.check_distinct(axes[1], f"the columns of {name}")

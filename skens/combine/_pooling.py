@@ -7,7 +7,8 @@ fields, and export a module's buffers.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -20,13 +21,19 @@ from skens.combine._links import Link, for_each
 from skens.combine._table import Blocks, Kind
 from skens.costs import Cost
 from skens.transport import Kernel
-from skens.transport._arrays import LOG_ZERO_MASS, as_type, backend_of, safe_log, softmax, widen
+from skens.transport._arrays import (
+    LOG_ZERO_MASS,
+    as_type,
+    backend_of,
+    normalize_rows,
+    safe_log,
+    softmax,
+    widen,
+)
 from skens.transport._kernels import CachingKernel
-from skens.transport._solver import Solver, exponent_of
+from skens.transport._solver import Progress, Solver
 
-Kernels: TypeAlias = Sequence[Kernel | None]  # None where a member's labels are the targets
 PoolFunction: TypeAlias = Callable[[Array, Array], Array]
-Progress: TypeAlias = Callable[[int], object] | None  # called with each number of finished rows
 
 _EPS = 1e-7  # an attribute's score is kept this far from 0 and 1
 
@@ -38,28 +45,6 @@ class Combined(NamedTuple):
     converged: np.ndarray | bool = True  # one flag per row, or one for all
 
 
-class Barycenter(NamedTuple):
-    """The settings of the Sinkhorn iteration."""
-
-    reg: Array  # a number, a scalar tensor during tuning, or None if it has no effect
-    reg_m: float | None
-    max_iter: int
-    tol: float | None
-    normalize: bool
-
-    def solver(self, kernels: Kernels) -> Solver:
-        """The solver for these settings and kernels."""
-        given = [kernel for kernel in kernels if kernel is not None]
-        exponent = exponent_of(self.reg, self.reg_m)
-        return Solver(given, exponent, self.max_iter, self.tol, self.normalize)
-
-    def solve(
-        self, kernels: Kernels, members: Blocks, weights: Array, progress: Progress
-    ) -> tuple[Array, np.ndarray]:
-        """The barycenters, and for each row whether it converged."""
-        return self.solver(kernels).solve(members, weights, progress)
-
-
 class Pooling(NamedTuple):
     """A fitted combiner as an immutable value.
 
@@ -69,14 +54,14 @@ class Pooling(NamedTuple):
 
     kinds: Sequence[Kind]
     exclusive: bool  # whether each row has exactly one label
-    kernels: Kernels
+    kernels: Sequence[Any]  # each member's `Kernel`; in a mean, None stands for the identity
     pool: PoolFunction | None  # `BaseCombiner.pool`; None keeps the barycenter
     calibration: Mapping[str, Array] | None
     attribute_tables: Mapping[int, Array]  # by member, for those that are read as a likelihood
     fill_columns: Mapping[int, Array]  # by member: its column for each target, or -1
     order: Array | None  # the permutation from the kernels' columns to `classes_`
     wide: bool = False  # whether the kernels' products need float64
-    barycenter: Barycenter | None = None
+    solver: Solver | None = None
     override: Callable[[Pooling, Blocks, Array], Combined] | None = None  # replaces `combine`
 
     def scores(self, members: Blocks, weights: Array, progress: Progress = None) -> Combined:
@@ -112,10 +97,10 @@ class Pooling(NamedTuple):
         """Reduce prepared members to one row of scores each, which sums to 1 if `exclusive`."""
         if self.override is not None:
             combined = self.override(self._replace(override=None), members, weights)
-        elif self.barycenter is None:
+        elif self.solver is None:
             combined = Combined(self._pooled(self.carry(members), weights))
         else:  # the solver reports its progress in smaller steps
-            scores, converged = self.barycenter.solve(self.kernels, members, weights, progress)
+            scores, converged = self.solver.solve(self.kernels, members, weights, progress)
             if self.pool is not None:
                 scores = self._pooled(scores[:, None], weights.sum(1)[:, None])
             return Combined(scores, converged)
@@ -147,16 +132,16 @@ class Pooling(NamedTuple):
     def scalings(self, members: Blocks, weights: Array) -> list[tuple[np.ndarray, np.ndarray]]:
         """For a single row, each member's log u and log v. Its plan is diag(u) K diag(v)."""
         members = self.prepare(members, weights)
-        if self.barycenter is not None:
-            return self.barycenter.solver(self.kernels).scalings(members, weights)
+        if self.solver is not None:
+            return self.solver.scalings(self.kernels, members, weights)
         log_v = np.zeros(self.carry(members).shape[2])
         return [(safe_log(member[0], LOG_ZERO_MASS), log_v) for member in members]
 
     def scale_reg(self, links: Sequence[Link], factor: Array) -> Pooling:
         """A copy with `reg` multiplied by `factor`. `links` are those that gave the kernels."""
-        if self.barycenter is None or self.barycenter.reg is None:
+        if self.solver is None or self.solver.reg is None:
             return self
-        reg = self.barycenter.reg * factor
+        reg = self.solver.reg * factor
         current = dict(zip(map(id, links), self.kernels, strict=True))
 
         def rescaled(link: Link) -> Kernel | None:
@@ -165,15 +150,16 @@ class Pooling(NamedTuple):
                 return kernel._with_reg(reg)
             return kernel
 
-        barycenter = self.barycenter._replace(reg=reg)
-        return self._replace(kernels=for_each(links, rescaled), barycenter=barycenter)
+        return self._replace(
+            kernels=for_each(links, rescaled), solver=replace(self.solver, reg=reg)
+        )
 
 
 def check_pool(pooling: Pooling, n_targets: int, name: str, *, tune: bool) -> None:
     """Try a user's `pool`, since a result of the wrong shape could be broadcast unnoticed."""
     if pooling.pool is None or pooling.pool.__module__.startswith("skens."):
         return
-    n_members = len(pooling.kernels) if pooling.barycenter is None else 1
+    n_members = len(pooling.kernels) if pooling.solver is None else 1
     n_rows = 3 if n_members == 2 else 2
     proba = np.full((n_rows, n_members, n_targets), 1 / n_targets)
     weights = np.full((1, n_members, 1), 1 / n_members)
@@ -191,15 +177,6 @@ def check_pool(pooling: Pooling, n_targets: int, name: str, *, tune: bool) -> No
                 f"({first_line(error)}). Write it with operators and POT's backend (ot.backend) "
                 "only, or set tune=False."
             ) from error
-
-
-def normalize_rows(scores: Array) -> Array:
-    """Scale the last axis to sum to 1. A row of zeros, which a kernel can give, becomes uniform."""
-    totals = scores.sum(-1)[..., None]
-    if isinstance(totals, np.ndarray) and totals.all():
-        return scores / totals
-    scores = backend_of(scores).where(totals == 0, 1.0, scores)
-    return scores / scores.sum(-1)[..., None]
 
 
 def _class_posterior(scores: Array, table: Array) -> Array:

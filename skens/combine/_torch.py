@@ -63,8 +63,8 @@ class CombinerModule(Part):
         if pooling.calibration and not self.uniform:  # else each floor would be a scalar
             self.calibration.floors = self.calibration.floors[:, None]
 
-        solver = pooling.barycenter and pooling.barycenter.solver(pooling.kernels)
-        self.barycenter: Any = solver and BarycenterModule(solver)
+        solver = pooling.solver
+        self.barycenter: Any = solver and BarycenterModule(solver, pooling.kernels)
         distinct = {id(kernel): kernel for kernel in pooling.kernels if kernel is not None}
         self.kernels = nn.ModuleList(kernel_module(k, logs=bool(solver)) for k in distinct.values())
         self.kernel_index = [k and list(distinct).index(id(k)) for k in pooling.kernels]
@@ -111,7 +111,7 @@ class CombinerModule(Part):
             attribute_tables=self.attribute_tables(),
             fill_columns=self.fill_columns(),
             order=self.order,
-            barycenter=self.barycenter,
+            solver=self.barycenter,
             override=self.override,
         )
 

@@ -121,7 +121,7 @@ class _Objective:
         self.exclusive, self.device = folds[0].pooling.exclusive, device
         self.batches = []
         for fold in folds:
-            n_iter = fold.pooling.barycenter.max_iter if fold.pooling.barycenter else 1
+            n_iter = fold.pooling.solver.max_iter if fold.pooling.solver else 1
             per_row = n_iter * sum(max(link.relation.shape) for link in fold.links)
             count = math.ceil(len(fold.rows) * per_row / _GRAPH_VALUES)
             for some in np.array_split(fold.rows, min(count, len(fold.rows))):

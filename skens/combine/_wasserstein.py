@@ -11,9 +11,10 @@ from skens._utils._typing import Array, Device
 from skens.combine._base import BaseCombiner
 from skens.combine._docs import PARTS
 from skens.combine._links import Link, auto_reg, for_each, have_costs
-from skens.combine._pooling import Barycenter, PoolFunction
+from skens.combine._pooling import PoolFunction
 from skens.transport import Kernel
 from skens.transport._barycenter import warn_idle_reg
+from skens.transport._solver import Solver
 
 _KERNEL_REG = 0.3  # in an unbalanced problem with kernels, there is no cost to take a scale from
 _REG_M_PER_REG = 2 / _KERNEL_REG
@@ -118,7 +119,7 @@ class WassersteinCombiner(BaseCombiner):
             self.kernels_ = list(self._pooling().scale_reg(links, factor).kernels)
             self.reg_ = self.reg_ * factor
 
-    def _method(self) -> tuple[Barycenter, PoolFunction | None]:
+    def _method(self) -> tuple[Solver, PoolFunction | None]:
         tol = getattr(self, "_tol", None)  # the earliest stored combiners lack it
-        barycenter = Barycenter(self.reg_, self.reg_m_, self.n_iter_, tol, self._exclusive)
-        return barycenter, None if type(self).pool is WassersteinCombiner.pool else self.pool
+        solver = Solver(self.reg_, self.reg_m_, self.n_iter_, tol, self._exclusive)
+        return solver, None if type(self).pool is WassersteinCombiner.pool else self.pool

@@ -29,6 +29,7 @@ from skens.transport._barycenter import kernel_of_cost
 from skens.transport._inputs import (
     as_cost,
     as_matrix,
+    as_similarities,
     check_room,
     check_similarities,
     warn_if_rows_sum_to_one,
@@ -297,8 +298,7 @@ class Similarity(Labelled):
         elif not (is_number(floor) and floor == 0):
             raise ValueError(f"floor={floor!r}, but values is dense. Add it to the values.")
         else:
-            self._values = to_numpy(as_matrix("kernel", _plain_values("kernel", values), copy=True))
-            check_similarities(self._values)
+            self._values = to_numpy(as_similarities(_plain_values("kernel", values), copy=True))
         self._rest = float(floor)
         self._set_labels(values, labels, targets)
         self._warn_if_swapped("kernel")

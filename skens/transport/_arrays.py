@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from ot.backend import Backend, NumpyBackend, TorchBackend, get_available_backend_implementations
 
-from skens._utils._typing import Array as Array
-from skens._utils._typing import ArrayLike
+from skens._utils._typing import Array, ArrayLike
 
 # Finite substitutes for log 0 keep NaN out of the log domain and its gradients. A zero in a kernel
 # becomes a very costly move, used only if there is no other. Zero mass is never used.
@@ -149,9 +148,12 @@ def exp_or_zero(values: Array) -> Array:
 
 
 def normalize_rows(values: Array) -> Array:
-    """Scale non-zero rows to sum to 1, even if their sums would overflow."""
-    values = values / amax(values, 1)[:, None]
-    return values / values.sum(1)[:, None]
+    """Scale the last axis to sum to 1. A row of zeros becomes uniform."""
+    totals = values.sum(-1)[..., None]
+    if isinstance(totals, np.ndarray) and totals.all():
+        return values / totals
+    values = backend_of(values).where(totals == 0, 1.0, values)
+    return values / values.sum(-1)[..., None]
 
 
 def softmax(values: Array) -> Array:

@@ -13,9 +13,9 @@ from skens._utils._checks import check_positive
 from skens._utils._typing import Array, ArrayLike, MatrixLike
 from skens._utils._warnings import warn
 from skens.transport._arrays import (
+    amax,
     amin,
     as_type,
-    backend_of,
     normalize_rows,
     to_numpy,
     to_one_type,
@@ -23,16 +23,18 @@ from skens.transport._arrays import (
 )
 from skens.transport._inputs import (
     as_cost,
-    as_matrix,
     as_numbers,
     as_reg,
+    as_similarities,
     check_room,
     check_scale,
-    check_similarities,
+    cost_or_kernel,
+    map_distinct,
+    one_per_member,
     warn_if_swapped,
 )
 from skens.transport._kernels import DenseKernel, Kernel
-from skens.transport._solver import Solver, exponent_of, not_converged
+from skens.transport._solver import Solver
 from skens.transport._sparse import SparseKernel
 
 _Matrix: TypeAlias = MatrixLike | torch.Tensor | Kernel
@@ -116,10 +118,9 @@ def barycenter(
         _checked_masses(index, masses, weights[:, index], balanced=reg_m is None)
         for index, masses in enumerate(members)
     ]
-    solver = Solver(kernels, exponent_of(reg, reg_m), max_iter, tol, normalize=reg_m is None)
-    result, converged = solver.solve(members, weights)
-    if not converged.all():
-        warn(not_converged(converged, max_iter, tol), ConvergenceWarning)
+    solver = Solver(reg, reg_m, max_iter, tol, normalize=reg_m is None)
+    result, converged = solver.solve(kernels, members, weights, progress=None)
+    solver.warn_unless(converged, ConvergenceWarning)
     return result if given_tensors or getattr(result, "requires_grad", False) else to_numpy(result)
 
 
@@ -139,19 +140,6 @@ def _split_members(histograms: Array | Sequence[Array]) -> list[Array]:
     return members
 
 
-def is_list_of_matrices(value: object) -> bool:
-    """Return whether `value` holds one matrix per member, rather than being a nested list."""
-
-    def is_row(item: object) -> bool:
-        if isinstance(item, list | tuple):
-            return not item or not np.iterable(item[0]) or isinstance(item[0], str)
-        return item is not None and len(getattr(item, "shape", ())) < 2
-
-    if isinstance(value, list | tuple):
-        return not all(map(is_row, value))
-    return len(getattr(value, "shape", ())) == 3
-
-
 def kernel_of_cost(cost: Array, reg: float | torch.Tensor, *, balanced: bool) -> Kernel:
     """Return the kernel of a validated cost, shifted to avoid underflow where that is allowed."""
     # A balanced problem moves all of a label's mass, so subtracting a row's minimum changes
@@ -164,14 +152,15 @@ def kernel_of_cost(cost: Array, reg: float | torch.Tensor, *, balanced: bool) ->
 
 def _as_kernel(name: str, matrix: _Matrix, reg: Array, *, balanced: bool) -> Kernel:
     """Return a kernel for a single call. It may share memory with the caller's matrix."""
-    if name == "kernel" and (isinstance(matrix, Kernel) or sparse.issparse(matrix)):
-        return matrix if isinstance(matrix, Kernel) else SparseKernel(matrix)
-    values = as_cost(matrix) if name == "cost" else as_matrix(name, matrix)
-    warn_if_swapped(name, values)
     if name == "cost":
-        return kernel_of_cost(values, reg, balanced=balanced)
-    check_similarities(to_numpy(values))
-    return DenseKernel._of(values, None)
+        warn_if_swapped(name, cost := as_cost(matrix))
+        return kernel_of_cost(cost, reg, balanced=balanced)
+    if isinstance(matrix, Kernel):
+        return matrix
+    if sparse.issparse(matrix):
+        return SparseKernel(matrix)
+    warn_if_swapped(name, similarities := as_similarities(matrix))
+    return DenseKernel._of(similarities, None)
 
 
 def warn_idle_reg(reg: object) -> None:
@@ -185,9 +174,9 @@ def warn_idle_reg(reg: object) -> None:
 def _kernels(
     members: list[Array], cost: Array, kernel: Array, reg: Array, *, balanced: bool
 ) -> list[Kernel]:
-    if (cost is None) == (kernel is None):
-        found = "Neither cost nor kernel is" if cost is None else "Both cost and kernel are"
-        raise ValueError(f"{found} given. Give a cost with reg, or else a kernel.")
+    if cost is None and kernel is None:
+        raise ValueError("Neither cost nor kernel is given. Give a cost with reg, or a kernel.")
+    name, given = cost_or_kernel(cost, kernel)
     if reg is None and not (balanced and cost is None):
         raise ValueError(
             "reg=None, but a cost or reg_m needs it. Set reg to a positive number, in the cost's "
@@ -195,18 +184,10 @@ def _kernels(
         )
     if reg is not None and balanced and cost is None:
         warn_idle_reg(reg)
-    name, given = ("cost", cost) if kernel is None else ("kernel", kernel)
-    matrices = list(given) if is_list_of_matrices(given) else [given] * len(members)
-    if len(matrices) != len(members):
-        raise ValueError(
-            f"{name} has {len(matrices)} matrices, but there are {len(members)} members. "
-            "Give one matrix for all members, or one each."
-        )
-    made = {
-        key: _as_kernel(name, matrix, reg, balanced=balanced)
-        for key, matrix in {id(matrix): matrix for matrix in matrices}.items()
-    }
-    kernels = [made[id(matrix)] for matrix in matrices]
+    kernels = map_distinct(
+        lambda matrix: _as_kernel(name, matrix, reg, balanced=balanced),
+        one_per_member(name, given, len(members)),
+    )
     for index, (each, masses) in enumerate(zip(kernels, members, strict=True)):
         if each.shape != (masses.shape[1], kernels[0].shape[1]):
             raise ValueError(
@@ -237,7 +218,7 @@ def normalize_weights(weights: Array) -> Array:
             f"weights holds {values[np.argmin(valid)].tolist()}. Give finite weights that are not "
             "negative and not all zero."
         )
-    return normalize_rows(weights)
+    return normalize_rows(weights / amax(weights, 1)[:, None])  # or the sum could overflow
 
 
 def _checked_masses(index: int, masses: Array, weights: Array, *, balanced: bool) -> Array:
@@ -249,10 +230,10 @@ def _checked_masses(index: int, masses: Array, weights: Array, *, balanced: bool
         )
     if not balanced:
         return masses
-    empty = ~(masses > 0).any(1)
-    if (needed := to_numpy(empty & (weights > 0))).any():
+    top = amax(masses, 1)
+    if (needed := to_numpy((top == 0) & (weights > 0))).any():
         raise ValueError(
             f"Row {np.argmax(needed)} of member {index} in histograms has no mass, so it can't be "
             "balanced. Give the member a weight of 0 on that row, or set reg_m."
         )
-    return normalize_rows(backend_of(masses).where(empty[:, None], 1.0, masses))
+    return normalize_rows(masses / (top + (top == 0))[:, None])  # or the sum could overflow

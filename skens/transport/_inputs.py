@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from skens._utils._memory import check_fits
 from skens._utils._typing import Array, Device, MatrixLike
 from skens._utils._warnings import warn
 from skens.transport._arrays import as_float, to_numpy
+
+T = TypeVar("T")
+Result = TypeVar("Result")
 
 GO_SPARSE = (
     "Keep only each label's nearest targets, as in skens.costs.from_embeddings(..., "
@@ -28,6 +32,48 @@ def check_room(
     """Raise a MemoryError if a dense matrix of this shape doesn't fit in memory."""
     size = int(int(shape[0]) * int(shape[1]) * entry_bytes)
     check_fits(size, device, f"A dense {what} of {shape[0]:,} x {shape[1]:,} entries", GO_SPARSE)
+
+
+def cost_or_kernel(cost: T, kernel: T) -> tuple[str, T]:
+    """Return the name and the value of whichever is given; of `cost` if neither is."""
+    if cost is not None and kernel is not None:
+        raise ValueError("Both cost and kernel are given. Give one; a kernel replaces the cost.")
+    return ("cost", cost) if kernel is None else ("kernel", kernel)
+
+
+def is_list_of_matrices(value: object) -> bool:
+    """Return whether `value` holds one matrix per member, rather than being a nested list."""
+
+    def is_row(item: object) -> bool:
+        if isinstance(item, list | tuple):
+            return not item or not np.iterable(item[0]) or isinstance(item[0], str)
+        return item is not None and len(getattr(item, "shape", ())) < 2
+
+    if isinstance(value, list | tuple):
+        return not all(map(is_row, value))
+    return len(getattr(value, "shape", ())) == 3
+
+
+def one_per_member(name: str, given: Array, n_members: int) -> list[Array]:
+    """Return each member's matrix, from one for all members or a list of them."""
+    matrices = list(given) if is_list_of_matrices(given) else [given] * n_members
+    if len(matrices) != n_members:
+        raise ValueError(
+            f"{name} has {len(matrices)} matrices, but there are {n_members} members. Give one "
+            "matrix for all members, or one each."
+        )
+    return matrices
+
+
+def distinct(items: Sequence[T]) -> list[T]:
+    """Return each object once, by identity."""
+    return list({id(item): item for item in items}.values())
+
+
+def map_distinct(function: Callable[[T], Result], items: Sequence[T]) -> list[Result]:
+    """Apply `function` to each item. Items that are the same object share the result."""
+    results = {id(item): function(item) for item in distinct(items)}
+    return [results[id(item)] for item in items]
 
 
 def as_numbers(name: str, values: Array) -> Array:
@@ -93,6 +139,13 @@ def as_cost(cost: MatrixLike | torch.Tensor, *, copy: bool = False) -> Array:
             f"Row {row} of cost has {best[row]} as its smallest value. Give each row at least one "
             "finite cost, and no NaN; inf forbids a single move."
         )
+    return values
+
+
+def as_similarities(matrix: MatrixLike | torch.Tensor, *, copy: bool = False) -> Array:
+    """Convert a dense kernel to a matrix, and check its entries."""
+    values = as_matrix("kernel", matrix, copy=copy)
+    check_similarities(to_numpy(values))
     return values
 
 

@@ -29,11 +29,10 @@ from skens.transport._arrays import (
 )
 from skens.transport._inputs import (
     as_cost,
-    as_matrix,
     as_numbers,
     as_reg,
+    as_similarities,
     check_room,
-    check_similarities,
     warn_if_swapped,
 )
 
@@ -185,9 +184,8 @@ class DenseKernel(CachingKernel):
     """
 
     def __init__(self, matrix: ArrayLike | torch.Tensor) -> None:
-        self._values = as_matrix("kernel", matrix, copy=True)
+        self._values = as_similarities(matrix, copy=True)
         self._reg = None
-        check_similarities(to_numpy(self._values))
         warn_if_swapped("kernel", self._values)
 
     @classmethod

@@ -37,7 +37,7 @@ class Problem(NamedTuple):
     reg: float  # for the solver, and for a combiner unless `auto`
     auto: bool
     reg_m: float | None
-    sweeps: int
+    max_iter: int
     rng: np.random.Generator
 
     def pick(self, members):
@@ -91,9 +91,9 @@ def problems(draw, balanced=False):
     weights[0] = weights[0] or 1
     reg = scale * draw(st.sampled_from([0.3, 0.03, 1e-3, 100.0]))
     ratio = None if balanced else draw(st.sampled_from([None, None, 7.0, 0.5, 1e3, 1e20]))
-    auto, sweeps = ratio is None and draw(st.booleans()), draw(st.sampled_from([5, 1, 12]))
+    auto, max_iter = ratio is None and draw(st.booleans()), draw(st.sampled_from([5, 1, 12]))
     weights = np.array(weights) * draw(SCALES)
-    return Problem(members, costs, weights, reg, auto, ratio and ratio * reg, sweeps, rng)
+    return Problem(members, costs, weights, reg, auto, ratio and ratio * reg, max_iter, rng)
 
 
 def full_costs(problem):
@@ -104,7 +104,12 @@ def full_costs(problem):
 def solve(way, problem, form=np.asarray, **relation):
 
     members, relation = problem.members, relation or {"cost": problem.costs}
-    options = {"reg": problem.reg, "reg_m": problem.reg_m, "max_iter": problem.sweeps, "tol": None}
+    options = {
+        "reg": problem.reg,
+        "reg_m": problem.reg_m,
+        "max_iter": problem.max_iter,
+        "tol": None,
+    }
     if problem.reg_m is None and "kernel" in relation:
         del options["reg"]
     elif problem.auto and way is not barycenter:

@@ -90,12 +90,15 @@ SOLVERS = {
     "small reg": ([6] * 3, {"cost": distances(6, 6), "reg": 1e-4, "weights": [1, 2, 4]}),
     "small reg, default cost": ([200] * 3, {"reg": 1e-3}),
     "small reg, many labels": ([70] * 3, {"cost": distances(70, 70), "reg": 2e-4}),
-    "the edge of plain sweeps": ([6] * 3, {"reg": 0.0201, "weights": [1, 0, 9], "max_iter": 300}),
+    "the edge of plain products": ([6] * 3, {"reg": 0.0201, "weights": [1, 0, 9], "max_iter": 300}),
     "unbalanced": ([6] * 3, {"cost": distances(6, 6), "reg": 0.05, "reg_m": 0.5}),
     "nearly balanced": ([6] * 3, {"cost": distances(6, 6), "reg": 1e-3, "reg_m": 1e5}),
-    "many sweeps": ([6] * 3, {"cost": distances(6, 6), "reg": 0.05, "max_iter": 23}),
+    "many iterations": ([6] * 3, {"cost": distances(6, 6), "reg": 0.05, "max_iter": 23}),
     "tol": ([6] * 3, {"cost": distances(6, 6), "reg": 0.1, "tol": 1e-2, "max_iter": 1000}),
-    "tol, few sweeps": ([6] * 3, {"cost": distances(6, 6), "reg": 2, "tol": 1e-2, "max_iter": 7}),
+    "tol, few iterations": (
+        [6] * 3,
+        {"cost": distances(6, 6), "reg": 2, "tol": 1e-2, "max_iter": 7},
+    ),
 }
 
 

@@ -65,10 +65,10 @@ def test_tuning_on_the_gpu_leaves_a_model_for_any_machine(name):
 
 
 @pytest.mark.parametrize("name", ["dense", "sparse"])
-def test_sweeps_never_wait_for_the_host(name):
+def test_iterations_never_wait_for_the_host(name):
     tensor, waits = torch.tensor(X, device="cuda"), []
-    for sweeps in (2, 40):
-        combiner = WassersteinCombiner(**SETTINGS[name], reg=0.5, max_iter=sweeps).fit(X)
+    for max_iter in (2, 40):
+        combiner = WassersteinCombiner(**SETTINGS[name], reg=0.5, max_iter=max_iter).fit(X)
         combiner.transform(tensor)
         with pytest.warns(UserWarning, match="ynchroniz") as seen:  # noqa: PT031
             torch.cuda.set_sync_debug_mode("warn")

@@ -130,6 +130,15 @@ def test_unbalanced_rows_that_underflow_are_solved_again(dtype):
     )
 
 
+@pytest.mark.filterwarnings("ignore::skens.transport.ConvergenceWarning")
+def test_rows_that_underflow_at_different_iterations_keep_their_places():
+    late, early = [[0.6, 0, 0.4], [0.4, 0, 0.6]], [[1, 0, 0], [0, 0, 1]]
+    masses, cost = np.float32([late, early]), np.subtract.outer(range(3), range(3)) ** 2
+    settings = {"reg": 0.02, "tol": 1e-4, "max_iter": 200}
+    alone = [barycenter(row[None], cost, **settings)[0] for row in masses]
+    assert_allclose(barycenter(masses, cost, **settings), alone, atol=1e-5)
+
+
 def test_a_stalled_barycenter_does_not_count_as_converged():
     masses, cost = np.array([[[0.6, 0.0, 0.4], [0.4, 0.0, 0.6]]]), line_cost(3)
     early = [barycenter(masses, cost, reg=2e-3, max_iter=n, tol=None) for n in (10, 20)]

@@ -16,10 +16,10 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -33,11 +33,16 @@ from skens.transport._arrays import (
     finfo,
     logsumexp,
     safe_log,
+    softmax,
     to_numpy,
 )
-from skens.transport._kernels import Kernel
+from skens.transport._kernels import DenseKernel, Kernel
 
 Exponent: TypeAlias = Array | None  # f, as a float or a scalar tensor; None if balanced
+
+_SMALL_VALUES = 2**12  # up to this size, Python's overhead outweighs the arithmetic
+_SMALL_MIN_ENTRY = 1e-30  # bounds K and 1 / v from below, so that every product fits float64
+_LIKE_FLOAT64 = np.empty(0)
 
 
 @dataclass
@@ -55,7 +60,7 @@ class Block:
 
     def weighted_sum(self, values: Array) -> Array:
         """Compute Σ w · values over the members."""
-        if self.weights.shape[1] == 1 and isinstance(values, np.ndarray):
+        if isinstance(values, np.ndarray) and self.weights.shape[1] == 1:
             return self.weights[:, 0] @ values
         return (values * self.weights).sum(1)
 
@@ -90,54 +95,47 @@ def _product(apply: Callable[[Array], Array], values: Array) -> Array:
     return apply(values.reshape(labels, members * rows)).reshape(-1, members, rows)
 
 
-class Sweeps(ABC):
-    """The state of the Sinkhorn iteration for a chunk of rows."""
+class Sinkhorn(ABC):
+    """The state of the iteration for a chunk of rows, with the scalings `v` of each block."""
 
-    blocks: list[Block]
-    v: list[Array]
     q: list[Array]
     previous_v: list[Array]
     p: Array
 
-    def __init__(self, blocks: list[Block], exponent: Exponent, start: float) -> None:
-        self.nx = backend_of(blocks[0].mass)
-        self.blocks, self.exponent = blocks, exponent
-        self.v = [
-            self.nx.full((b.kernel.shape[1], *b.mass.shape[1:]), start, type_as=b.mass)
-            for b in blocks
-        ]
+    def __init__(self, blocks: list[Block], exponent: Exponent, v: Sequence[Array]) -> None:
+        self.blocks, self.exponent, self.v = blocks, exponent, list(v)
 
     @abstractmethod
-    def sweep(self, *, checked: bool) -> None:
-        """Run one iteration. `checked` says whether `trusted` and `error` are called after it."""
+    def step(self, *, checked: bool) -> None:
+        """Run one iteration. `checked` says whether `accurate` and `converged` follow it."""
 
     @abstractmethod
     def result(self, rows: np.ndarray, *, normalize: bool) -> Array:
         """Return the barycenters of `rows`, of shape (M, n_rows)."""
 
     @abstractmethod
-    def marginals(self, member: int) -> tuple[Array, Array]:
-        """Return a block's target marginals before and after the last update of v."""
+    def marginals(self, block: int) -> tuple[Array, Array]:
+        """Return a block's target marginals v · q, before and after the last update of v."""
 
     def log(self, values: Array) -> Array:
         """Return the logarithm of one of the state's arrays."""
         return values
 
-    def trusted(self) -> np.ndarray:
+    def accurate(self) -> np.ndarray:
         """Return a mask of the rows that neither underflow nor overflow has affected."""
         return np.ones(self.p.shape[-1], dtype=bool)
 
-    def error(self) -> np.ndarray:
-        """Return, for each row, the largest relative change of a marginal in the last iteration.
+    def converged(self, tol: float) -> Array:
+        """Return a mask of the rows on which no marginal has changed by more than `tol`.
 
         The change in p is no criterion: at small `reg`, p stalls long before it has converged.
         """
-        errors = []
+        nx, flags = backend_of(self.p), []
         for index, block in enumerate(self.blocks):
             before, after = self.marginals(index)
-            moved = self.nx.abs(before - after).sum(0) / self.nx.maximum(before, after).sum(0)
-            errors.append(to_numpy(self.nx.where(block.weights > 0, moved, 0.0)))
-        return np.concatenate(errors).max(axis=0)
+            change = abs(before - after).sum(0) / nx.maximum(before, after).sum(0)
+            flags.append((change <= tol) | (block.weights <= 0))
+        return nx.concatenate(flags).all(0)
 
     def keep(self, rows: np.ndarray) -> None:
         """Drop all rows but `rows`."""
@@ -145,94 +143,97 @@ class Sweeps(ABC):
         self.v = [take_rows(v, rows) for v in self.v]
 
 
-class PlainSweeps(Sweeps):
-    """Sinkhorn iterations by matrix products, which detect the rows affected by underflow.
+def _initial_v(blocks: list[Block], value: float) -> list[Array]:
+    nx = backend_of(blocks[0].mass)
+    return [nx.full((b.kernel.shape[1], *b.mass.shape[1:]), value, type_as=b.mass) for b in blocks]
+
+
+class PlainSinkhorn(Sinkhorn):
+    """The iteration by matrix products. After `start`, it detects the rows affected by underflow.
 
     An entry of K, or a term of K x, below the smallest normal number `tiny` is lost. The product is
     then off by at most tiny · n · (1 + max x), which is harmless while it stays under the rounding
     error of the product's smallest entry. `margin` tracks that ratio for each row.
     """
 
-    def __init__(self, blocks: list[Block], exponent: Exponent, *, differentiable: bool) -> None:
+    margin: Array = None
+    min_margin = 0.0
+    in_place = tracks_every_step = False
+
+    @classmethod
+    def start(cls, blocks: list[Block], f: Exponent, *, differentiable: bool) -> PlainSinkhorn:
+        """Return the state before the first iteration."""
         like = blocks[0].mass
-        limits = finfo(like)
+        blocks = [
+            Block(b.kernel._prepared(like), b.mass if f is None else _power(b.mass, f), b.weights)
+            for b in blocks
+        ]
+        state, limits = cls(blocks, f, _initial_v(blocks, 1.0)), finfo(like)
         size = max(max(block.kernel.shape) for block in blocks)
         # The backward pass divides by these values up to three times over.
         tiny = float(limits.tiny) ** (1 / 3 if differentiable else 1)
-        self.min_margin = tiny * size / float(limits.eps)
+        state.min_margin = tiny * size / float(limits.eps)
         # A kernel far from underflow bounds every ratio. Then only the overall scale can go wrong,
         # and one check after the last iteration finds that.
-        self.watchful = min(b.kernel._smallest() for b in blocks) < self.min_margin**0.5
-        blocks = [
-            Block(
-                block.kernel._prepared(like),
-                block.mass if exponent is None else _power(block.mass, exponent),
-                block.weights,
-            )
-            for block in blocks
-        ]
-        super().__init__(blocks, exponent, start=1.0)
-        self.in_place = not differentiable
-        self.margin = self.nx.ones((like.shape[-1],), type_as=like)
+        state.tracks_every_step = min(b.kernel._smallest() for b in blocks) < state.min_margin**0.5
+        state.in_place = not differentiable
+        state.margin = backend_of(like).ones((like.shape[-1],), type_as=like)
+        return state
 
-    def sweep(self, *, checked: bool) -> None:
-        """Run one iteration."""
-        nx, f, watch = self.nx, self.exponent, checked or self.watchful
+    def step(self, *, checked: bool) -> None:
+        f, track = self.exponent, self.margin is not None and (checked or self.tracks_every_step)
         # Overwriting a divisor that isn't needed again keeps the data in the CPU cache.
         divide = _divide_in_place if self.in_place and not checked else operator.truediv
         self.q, terms = [], []
         for block, v in zip(self.blocks, self.v, strict=True):
             kv = _product(block.kernel.apply, v)
-            if watch:
-                self._watch(v, kv)
+            if track:
+                self._track_margin(v, kv)
             u = divide(block.mass, kv if f is None else kv**f)
             q = _product(block.kernel.apply_transposed, u)
-            if watch:
-                self._watch(u, q)
+            if track:
+                self._track_margin(u, q)
             self.q.append(q)
             terms.append(block.weighted_log(q) if f is None else block.weighted_sum(q ** (1 - f)))
         total = sum(terms[1:], terms[0])
-        self.p = nx.exp(total) if f is None else total ** (1 / (1 - f))
+        self.p = backend_of(total).exp(total) if f is None else total ** (1 / (1 - f))
         self.previous_v = self.v if checked else []
         ratios = [divide(self.p[:, None, :], q) for q in self.q]
         self.v = ratios if f is None else [ratio**f for ratio in ratios]
 
+    def _track_margin(self, factor: Array, product: Array) -> None:
+        ratio = amin(product, 0) / (1 + amax(factor, 0))
+        self.margin = backend_of(ratio).minimum(self.margin, amin(ratio, 0))
+
     def log(self, values: Array) -> Array:
-        """Return the logarithm of one of the state's arrays."""
         return safe_log(values, LOG_ZERO_MASS)
 
-    def _watch(self, factor: Array, product: Array) -> None:
-        ratio = amin(product, 0) / (1 + amax(factor, 0))
-        self.margin = self.nx.minimum(self.margin, amin(ratio, 0))
-
-    def trusted(self) -> np.ndarray:
-        """Return a mask of the rows without underflow or overflow. NaN fails both tests."""
+    def accurate(self) -> np.ndarray:
+        # NaN fails both tests.
         return to_numpy((self.margin >= self.min_margin) & (self.p.sum(0) < np.inf))
 
     def result(self, rows: np.ndarray, *, normalize: bool) -> Array:
-        """Return the barycenters of `rows`."""
         p = take_rows(self.p, rows)
         return p / p.sum(0) if normalize else p
 
-    def marginals(self, member: int) -> tuple[Array, Array]:
-        """Return the marginals v · q, with the previous and the current v."""
-        return self.previous_v[member] * self.q[member], self.v[member] * self.q[member]
+    def marginals(self, block: int) -> tuple[Array, Array]:
+        return self.previous_v[block] * self.q[block], self.v[block] * self.q[block]
 
     def keep(self, rows: np.ndarray) -> None:
-        """Drop all rows but `rows`."""
         super().keep(rows)
         self.margin = self.margin[rows]
 
 
-class LogSweeps(Sweeps):
-    """Sinkhorn iterations in the log domain: slow, but stable at any `reg`. Arrays hold logs."""
+class LogSinkhorn(Sinkhorn):
+    """The iteration in the log domain: slow, but stable at any `reg`. All arrays hold logs."""
 
-    def __init__(self, blocks: list[Block], exponent: Exponent) -> None:
+    @classmethod
+    def start(cls, blocks: list[Block], f: Exponent) -> LogSinkhorn:
+        """Return the state before the first iteration, for blocks of plain masses."""
         blocks = [Block(b.kernel, safe_log(b.mass, LOG_ZERO_MASS), b.weights) for b in blocks]
-        super().__init__(blocks, exponent, start=0.0)
+        return cls(blocks, f, _initial_v(blocks, 0.0))
 
-    def sweep(self, *, checked: bool) -> None:
-        """Run one iteration."""
+    def step(self, *, checked: bool) -> None:
         f = 1.0 if self.exponent is None else self.exponent
         self.q = []
         for block, v in zip(self.blocks, self.v, strict=True):
@@ -243,31 +244,57 @@ class LogSweeps(Sweeps):
             self.p = sum(block.weighted_sum(q) for block, q in pairs)
         else:
             terms = [safe_log(block.weights, LOG_ZERO_MASS) + (1 - f) * q for block, q in pairs]
-            self.p = logsumexp(self.nx.concatenate(terms, axis=1).swapaxes(0, 1)) / (1 - f)
+            self.p = logsumexp(backend_of(u).concatenate(terms, axis=1).swapaxes(0, 1)) / (1 - f)
         self.previous_v = self.v
         self.v = [f * (self.p[:, None, :] - q) for q in self.q]
 
     def result(self, rows: np.ndarray, *, normalize: bool) -> Array:
-        """Return the barycenters of `rows`."""
         p = take_rows(self.p, rows)
-        if not normalize:
-            return self.nx.exp(p)
-        p = self.nx.exp(p - amax(p, 0))
-        return p / p.sum(0)
+        return softmax(p.T).T if normalize else backend_of(p).exp(p)
 
-    def marginals(self, member: int) -> tuple[Array, Array]:
-        """Return the marginals v · q, with the previous and the current v, scaled to at most 1."""
-        before, after = self.previous_v[member] + self.q[member], self.v[member] + self.q[member]
-        top = self.nx.maximum(amax(before, 0), amax(after, 0))
+    def marginals(self, block: int) -> tuple[Array, Array]:
+        nx = backend_of(self.p)
+        before, after = self.previous_v[block] + self.q[block], self.v[block] + self.q[block]
+        top = nx.maximum(amax(before, 0), amax(after, 0))  # only their ratio matters
         # A member without mass counts as converged.
-        before = self.nx.where(amax(self.blocks[member].mass, 0) > LOG_ZERO_MASS, before, after)
-        after, before = self.nx.exp(after - top), self.nx.exp(before - top)
-        return before + 1e-300, after + 1e-300
+        before = nx.where(amax(self.blocks[block].mass, 0) > LOG_ZERO_MASS, before, after)
+        return nx.exp(before - top) + 1e-300, nx.exp(after - top) + 1e-300
+
+
+def solve_small(
+    kernels: Sequence[Kernel], histograms: Array | Sequence[Array], weights: Array, n_iter: int
+) -> np.ndarray | None:
+    """Return the normalized barycenters of a tiny balanced problem, and None for any other."""
+    kernel = kernels[0]
+    if not (
+        isinstance(histograms, np.ndarray)
+        and histograms.size <= _SMALL_VALUES
+        and len(weights) == 1
+        and type(kernel) is DenseKernel
+        and kernel.shape[1] * len(histograms) * histograms.shape[1] <= _SMALL_VALUES
+        and kernels.count(kernel) == len(kernels)
+        and not kernel._tensors()
+        and kernel._smallest() >= _SMALL_MIN_ENTRY
+    ):
+        return None
+    matrix = kernel._plain(_LIKE_FLOAT64)
+    n_members, n_rows, n_labels = histograms.shape
+    mass, member_weights = histograms.reshape(-1, n_labels), weights[0].astype(np.float64)
+    v = np.ones((len(mass), matrix.shape[1]))
+    with np.errstate(all="ignore"):
+        for _ in range(n_iter):
+            q = ((mass / (v @ matrix.T)) @ matrix).reshape(n_members, -1)
+            p = np.exp(member_weights @ np.log(q))
+            v = (p / q).reshape(v.shape)
+    if not (v.max() < 1 / _SMALL_MIN_ENTRY and v.min() > _SMALL_MIN_ENTRY):
+        return None
+    p = p.reshape(n_rows, -1)
+    return (p / p.sum(axis=1, keepdims=True)).astype(histograms.dtype, copy=False)
 
 
 def _divide_in_place(dividend: Array, divisor: Array) -> Array:
     """Divide, and write the quotient into `divisor`."""
-    divide: Any = np.divide if isinstance(divisor, np.ndarray) else torch.div
+    divide: Callable[..., Array] = np.divide if isinstance(divisor, np.ndarray) else torch.div
     return divide(dividend, divisor, out=divisor)
 
 
