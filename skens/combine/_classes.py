@@ -7,32 +7,18 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from skens._utils._checks import preview
-from skens._utils._typing import Array, ArrayLike
+from skens._utils._typing import Array
 from skens.combine import _labels
-from skens.combine._label_matching import axes_of, shape_of
 from skens.combine._layout import Member
-from skens.combine._links import Matrix, MissingCostError
+from skens.combine._links import MissingCostError
+from skens.combine._params import axes_of, shape_of
 from skens.combine._targets import Targets
-from skens.costs._names import is_group
 
 _VOCABULARY = 2000  # with this many targets, integer labels are token ids
 
 
-def check_classes(classes: ArrayLike | None) -> None:
-    """Refuse anything but None or a list of distinct labels."""
-    if classes is None:
-        return
-    labels = np.asarray(classes, dtype=object)
-    if labels.ndim != 1 or not len(labels) or any(map(is_group, labels)):
-        raise ValueError(f"classes={classes!r:.60} is not valid. Give a list of the target labels.")
-    _labels.check_distinct(list(labels), "classes")
-    if len({isinstance(label, str) for label in labels}) > 1:
-        raise ValueError(f"classes={classes!r:.60} mixes text and numbers. Give one kind of label.")
-
-
 def find_classes(
     name: str,
-    matrices: list[Matrix],
     members: Sequence[Member],
     classes: Array | None,
     y_true: Targets | None,
@@ -40,7 +26,7 @@ def find_classes(
     exclusive: bool,
 ) -> np.ndarray:
     """The target labels, in the order of unlabelled columns."""
-    columns = next((axes[1] for axes in map(axes_of, matrices) if axes), None)
+    columns = next((axes[1] for member in members if (axes := axes_of(member.matrix))), None)
     if y_true is not None and y_true.is_indicator:
         return _indicated_targets(name, columns, members, classes, y_true)
     seen = None if y_true is None else np.unique(y_true.values)
@@ -49,15 +35,14 @@ def find_classes(
     elif columns is not None:
         targets, source = np.sort(np.array(columns)), f"the columns of {name}"
     else:
-        targets, source = _implied_targets(name, matrices, members, seen), "the members' labels"
+        targets, source = _implied_targets(name, members, seen), "the members' labels"
         if seen is None:
-            direct = [m for m, matrix in zip(members, matrices, strict=True) if matrix is None]
-            _check_related(direct, exclusive)
-    _labels.check_distinct(list(targets), source)
+            _check_related([member for member in members if member.matrix is None], exclusive)
+    _labels.check_distinct(targets, source)
     if seen is None:
         return targets
-    if unknown := _labels.missing(list(seen), list(targets)):
-        fix = f"Add them there, or drop those rows.{_labels.near_misses(unknown, list(targets))}"
+    if unknown := _labels.missing(seen, targets):
+        fix = f"Add them there, or drop those rows.{_labels.near_misses(unknown, targets)}"
         if len(unknown) == len(seen) and _are_codes(seen, len(targets)):
             fix = (
                 "Give y the labels themselves. cross_val_predict turns them into numbers; there, "
@@ -125,26 +110,23 @@ def _indicated_targets(
 def _typed_like(targets: np.ndarray, seen: np.ndarray, *, reorder: bool) -> np.ndarray:
     """The targets in y's type, so that predictions can be compared with y."""
     if len(targets) == len(seen):
-        typed = seen[_labels.positions(list(targets), list(seen))]
+        typed = seen[_labels.positions(targets, seen)]
     elif seen.dtype.kind in "OU":
         typed = targets.astype(str).astype(seen.dtype if seen.dtype == object else str)
     elif targets.dtype.kind in "OU":
-        typed = np.array(_labels.from_text(list(targets)))
+        typed = np.array(_labels.from_text(targets))
     else:
         typed = targets
     return np.sort(typed) if reorder else typed
 
 
-def _implied_targets(
-    name: str, matrices: list[Matrix], members: Sequence[Member], seen: np.ndarray | None
-) -> np.ndarray:
+def _implied_targets(name: str, members: Sequence[Member], seen: np.ndarray | None) -> np.ndarray:
     # The members without a cost predict the targets themselves.
-    direct = [m.labels for m, matrix in zip(members, matrices, strict=True) if matrix is None]
-    named = [labels for labels in direct if labels is not None]
+    named = [m.labels for m in members if m.matrix is None and m.labels is not None]
     if named and (seen is None or not any(_labels.missing(seen, labels) for labels in named)):
         union = {_labels.key(label): label for labels in named for label in labels}
         return np.sort(np.array(_labels.from_text(list(union.values()))))
-    given = next((matrix for matrix in matrices if matrix is not None), None)
+    given = next((member.matrix for member in members if member.matrix is not None), None)
     n_targets = len(members[0].columns) if given is None else shape_of(name, given)[1]
     if seen is not None:
         # Numbers say which of a matrix's columns they are, unless they may count from 1.

@@ -11,32 +11,13 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_expit, log_softmax, softmax
 
-from skens._utils._typing import Array
-from skens.combine._table import Blocks
+from skens.combine._pooling import centered_table
 from skens.combine._targets import LabelledRows
-from skens.transport._arrays import as_type, backend_of
 
-_PRIOR_SCALES = (
-    0.1,
-    0.25,
-    0.6,
-    1.5,
-    4.0,
-    10.0,
-)  # std of the prior, in logits per unit of probability
-_STOP_MARGIN = (
-    4.0  # nats of held-out loss: a scale that is this far behind the best ends the search
-)
+_PRIOR_SCALES = (0.1, 0.25, 0.6, 1.5, 4.0, 10.0)  # the prior's std, in logits per unit probability
+_STOP_MARGIN = 4.0  # nats of held-out loss: a scale this far behind the best ends the search
 _MAX_COLUMNS, _MAX_ENTRIES = 2048, 2**18  # beyond these, no correction is tried
 _SOLVER = {"method": "L-BFGS-B", "jac": True, "options": {"maxiter": 40, "ftol": 1e-4}}
-
-
-def centered_table(members: Blocks, weights: Array, means: np.ndarray) -> Array:
-    """The members side by side, minus the column means; zero where a member has no weight."""
-    sizes = [member.shape[1] for member in members]
-    present = (weights > 0)[:, np.repeat(np.arange(len(sizes)), sizes)]
-    table = backend_of(weights).concatenate(list(members), axis=1)
-    return (table - as_type(means, table)) * present
 
 
 def fit_confusions(

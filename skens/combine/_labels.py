@@ -29,7 +29,7 @@ def keys(labels: Iterable[Hashable]) -> list[str]:
     return [key(label) for label in labels]
 
 
-def from_text(labels: Labels) -> list[Any]:
+def from_text(labels: Labels) -> Sequence[Hashable]:
     """Labels as integers if they all spell one, so that "10" sorts after "9"."""
     texts = keys(labels)
     return [int(text) for text in texts] if all(map(_INTEGER.fullmatch, texts)) else list(labels)
@@ -57,16 +57,16 @@ def check_distinct(labels: Labels, where: str) -> None:
         raise ValueError(f"The labels {preview(twice)} stand twice in {where}. Give each once.")
 
 
-def missing(wanted: Labels, available: Labels) -> list[Any]:
+def missing(wanted: Labels, available: Labels) -> list[Hashable]:
     """The wanted labels that are not available."""
     known = set(keys(available))
     return [label for label in wanted if key(label) not in known]
 
 
 def positions(wanted: Labels, available: Labels) -> np.ndarray:
-    """Where each wanted label stands among the available ones."""
+    """Where each wanted label stands among the available ones, or -1."""
     where = {text: index for index, text in enumerate(keys(available))}
-    return np.array([where[text] for text in keys(wanted)], dtype=np.intp)
+    return np.array([where.get(text, -1) for text in keys(wanted)], dtype=np.intp)
 
 
 def fitted_order(member: int, fitted: Iterable[Hashable], given: Iterable[Hashable]) -> np.ndarray:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skens._utils._checks import is_number, preview
 from skens.combine._labels import check_distinct
+from skens.combine._links import Matrix
+from skens.costs._names import is_group
 
 SUM_TOLERANCE = 0.05  # wide enough for rounded files, too narrow for a wrong layout
 _MIN_SHARE = 0.9  # of the rows, that must add up once the non-prediction columns are dropped
@@ -21,46 +23,32 @@ LAYOUT_HINT = (
 class Member(NamedTuple):
     """One member's part of a table. Where the table has no names, `name` and `labels` are None."""
 
-    name: Any
-    labels: list[Any] | None
+    name: Hashable
+    labels: list[Hashable] | None
     columns: np.ndarray
+    matrix: Matrix = None
 
 
-def title(index: int, name: Any) -> str:
+def title(index: int, name: Hashable) -> str:
     """The member's description in messages."""
     return f"member {index}" if name is None else f"member {index} ({name!r})"
 
 
-def find_members(
+def stated_members(
     sample: np.ndarray,
     names: Sequence[Hashable] | None,
-    *,
-    member_sizes: int | Sequence[int] | None,
     depth: int | None,
-    cost_sizes: list[int] | None,
-    independent: bool = False,
-    usual_size: int | None = None,
-) -> list[Member]:
-    """The members of a table, from the most reliable evidence that there is.
-
-    `sample` holds some of its rows, `names` its column names, `depth` the last axis of a 3-D table,
-    and `cost_sizes` the number of rows of each cost in a list. Blocks of `independent` scores need
-    not sum to 1; there, `usual_size` is what else is known of the size that every member has.
-    """
+    member_sizes: int | Sequence[int] | None,
+) -> list[Member] | None:
+    """The members by the column names, else a 3-D table's last axis, else `member_sizes`."""
     width = sample.shape[1]
-    stated = _stated_sizes(member_sizes, width)
-    members = _named_members(sample, names)
+    sizes, members = _stated_sizes(member_sizes, width), _named_members(sample, names)
     if members is None and depth is not None:
         members = consecutive([depth] * (width // depth))
-    if members is not None:
-        found = [len(member.columns) for member in members]
-        check_sizes(member_sizes, found, "names" if depth is None else "axes")
-        return members
-    if stated is None and cost_sizes is not None and sum(cost_sizes) == width:
-        stated = cost_sizes
-    if stated is None and independent:
-        stated = _independent_sizes(width, cost_sizes, usual_size)
-    return consecutive(stated or _equal_sizes(sample, cost_sizes))
+    if members is None:
+        return None if sizes is None else consecutive(sizes)
+    check_sizes(member_sizes, [len(m.columns) for m in members], "axes" if depth else "names")
+    return members
 
 
 def check_sizes(member_sizes: int | Sequence[int] | None, found: list[int], source: str) -> None:
@@ -72,23 +60,37 @@ def check_sizes(member_sizes: int | Sequence[int] | None, found: list[int], sour
         )
 
 
-def _independent_sizes(width: int, cost_sizes: list[int] | None, size: int | None) -> list[int]:
-    if cost_sizes is not None:
-        raise _cost_size_error(cost_sizes, width)
-    if not size or width % size:
+def implied_sizes(
+    sample: np.ndarray, cost_sizes: list[int] | None, independent: bool, size: int | None
+) -> list[int]:
+    """The members' sizes by the rows of a list of costs, or else those of equal members.
+
+    The row sums count those, unless the scores are `independent`. Then each must have this `size`.
+    """
+    width = sample.shape[1]
+    if cost_sizes is not None and sum(cost_sizes) == width:
+        return cost_sizes
+    totals = _row_totals(sample)
+    count = round(total := float(np.median(totals)) if len(totals) else 1.0)
+    if cost_sizes is not None and (independent or count != len(cost_sizes) or width % count):
+        raise ValueError(
+            f"The {len(cost_sizes)} costs or kernels have {cost_sizes} rows, but X has {width} "
+            "columns. Give each member a matrix with one row per label it predicts."
+        )
+    if independent:
+        if size and not width % size:
+            return [size] * (width // size)
         known = f"members of {size} labels don't fill them" if size else "nothing else does"
         raise ValueError(
             f"Independent scores don't show where one member ends among the {width} columns of X, "
             f"and {known}. Set member_sizes, or name the columns 'member__label'."
         )
-    return [size] * (width // size)
-
-
-def _cost_size_error(cost_sizes: list[int], width: int) -> ValueError:
-    return ValueError(
-        f"The {len(cost_sizes)} costs or kernels have {cost_sizes} rows, but X has {width} "
-        "columns. Give each member a matrix with one row per label it predicts."
-    )
+    if not 1 <= count <= width or width % count:
+        raise ValueError(
+            f"The rows of X sum to about {total:.3g}, so its {width} columns can't be read as "
+            f"equal members.{percent_hint(total)} {LAYOUT_HINT}"
+        )
+    return [width // count] * count
 
 
 def consecutive(sizes: list[int]) -> list[Member]:
@@ -97,13 +99,12 @@ def consecutive(sizes: list[int]) -> list[Member]:
     return [Member(None, None, np.arange(e - n, e)) for n, e in zip(sizes, ends, strict=True)]
 
 
-def _stated_sizes(member_sizes: Any, width: int) -> list[int] | None:
+def _stated_sizes(member_sizes: int | Sequence[int] | None, width: int) -> list[int] | None:
     if member_sizes is None:
         return None
-    if is_number(member_sizes, integer=True) and member_sizes > 0:
+    sizes = list(member_sizes) if is_group(member_sizes) else []
+    if isinstance(member_sizes, int | np.integer) and member_sizes > 0:
         sizes = [member_sizes] * (width // member_sizes)
-    else:
-        sizes = list(member_sizes) if np.iterable(member_sizes) else []
     if not all(is_number(size, integer=True) and size > 0 for size in sizes) or sum(sizes) != width:
         raise ValueError(
             f"member_sizes={member_sizes!r} does not fit the {width} columns of X. Give each "
@@ -112,12 +113,12 @@ def _stated_sizes(member_sizes: Any, width: int) -> list[int] | None:
     return [int(size) for size in sizes]
 
 
-def _named_members(sample: np.ndarray, names: Sequence[Any] | None) -> list[Member] | None:
+def _named_members(sample: np.ndarray, names: Sequence[Hashable] | None) -> list[Member] | None:
     if names is None:
         return None
-    if all(isinstance(name, tuple) for name in names):
-        pairs = [(name[0] if len(name) == 2 else name[:-1], name[-1]) for name in names]
-        return _checked(_grouped(pairs))
+    if len(levels := [name for name in names if isinstance(name, tuple)]) == len(names):
+        pairs = [(name[0] if len(name) == 2 else name[:-1], name[-1]) for name in levels]
+        return with_distinct_labels(_grouped(pairs))
     # A FeatureUnion puts its own "name__" in front, and a label may hold "__" too. So take the
     # first place to cut at which the blocks sum to 1.
     parts = [str(name).split("__") for name in names]
@@ -129,7 +130,7 @@ def _named_members(sample: np.ndarray, names: Sequence[Any] | None) -> list[Memb
         return None
     # Independent scores never do; there, take the cut at which the members share the most labels.
     shared = min(readings, key=lambda r: len({label for m in r for label in m.labels or ()}))
-    return _checked(next((r for r in readings if _sum_to_one(sample, r)), shared))
+    return with_distinct_labels(next((r for r in readings if _sum_to_one(sample, r)), shared))
 
 
 def _grouped(pairs: list[tuple[Hashable, Hashable]]) -> list[Member]:
@@ -139,7 +140,8 @@ def _grouped(pairs: list[tuple[Hashable, Hashable]]) -> list[Member]:
     return [Member(name, [pairs[i][1] for i in at], np.array(at)) for name, at in columns.items()]
 
 
-def _checked(members: list[Member]) -> list[Member]:
+def with_distinct_labels(members: list[Member]) -> list[Member]:
+    """Return the members, after checking that none has a label twice."""
     for index, member in enumerate(members):
         check_distinct(member.labels or [], f"the columns of {title(index, member.name)}")
     return members
@@ -148,21 +150,6 @@ def _checked(members: list[Member]) -> list[Member]:
 def _sum_to_one(sample: np.ndarray, members: list[Member]) -> bool:
     sums = np.stack([sample[:, member.columns].sum(axis=1) for member in members])
     return bool(np.mean(np.abs(sums - 1) > SUM_TOLERANCE) < 0.5)  # NaN abstains
-
-
-def _equal_sizes(sample: np.ndarray, cost_sizes: list[int] | None) -> list[int]:
-    width = sample.shape[1]
-    totals = _row_totals(sample)
-    total = float(np.median(totals)) if len(totals) else 1.0
-    count = round(total)
-    if cost_sizes is not None and (count != len(cost_sizes) or width % count):
-        raise _cost_size_error(cost_sizes, width)
-    if not 1 <= count <= width or width % count:
-        raise ValueError(
-            f"The rows of X sum to about {total:.3g}, so its {width} columns can't be read as "
-            f"equal members.{percent_hint(total)} {LAYOUT_HINT}"
-        )
-    return [width // count] * count
 
 
 def _row_totals(sample: np.ndarray) -> np.ndarray:

@@ -8,7 +8,6 @@ import numpy as np
 
 from skens._utils._memory import check_fits
 from skens.combine._links import Link
-from skens.combine._table import Kind
 from skens.combine._targets import FOLDS, LabelledRows
 from skens.costs import AttributeTable, Similarity
 
@@ -32,28 +31,17 @@ def check_memory(priors: Sequence[Link], *, tune: bool) -> None:
     check_fits(8 * held, None, f"learn_cost=True, with {what},", advice)
 
 
-def learn_links(rows: LabelledRows, priors: Sequence[Link], kinds: Sequence[Kind]) -> list[Link]:
+def learn_links(rows: LabelledRows, priors: Sequence[Link]) -> list[Link]:
     """A link for each member: the kernel under which it best predicts y, near its prior."""
     links = []
     for index, prior in enumerate(priors):
         values, y = rows.members[index], rows.y_true.values
         weights = rows.y_true.weights * (rows.weights[:, index] > 0)
-        if y.ndim == 1 and kinds[index] == "independent":
+        if y.ndim == 1 and rows.reader.kinds[index] == "independent":
             links.append(Link(_attribute_table(values, y, weights, prior)))
         else:
             links.append(Link(Similarity(_kernel(values, y, weights, _dense(prior)))))
     return links
-
-
-def cross_fit(
-    rows: LabelledRows, priors: Sequence[Link], kinds: Sequence[Kind]
-) -> list[tuple[list[Link], np.ndarray]]:
-    """For each fold, the links learned without it and its rows, so that tuning is unbiased."""
-    everything = np.arange(len(rows.y_true.values))
-    return [
-        (learn_links(rows.take(np.setdiff1d(everything, fold)), priors, kinds), fold)
-        for fold in rows.y_true.folds()
-    ]
 
 
 def link_raw_scores(rows: LabelledRows, n_classes: int) -> Link:
@@ -64,11 +52,11 @@ def link_raw_scores(rows: LabelledRows, n_classes: int) -> Link:
 
 
 def _dense(link: Link) -> np.ndarray:
-    carrier, (n_labels, n_targets) = link.carrier(), link.relation.shape
+    kernel, (n_labels, n_targets) = link.mean_kernel(), link.relation.shape
     identity = np.eye(min(n_labels, n_targets))
-    if carrier is None:
+    if kernel is None:
         return identity
-    return carrier.apply(identity) if n_targets < n_labels else carrier.apply_transposed(identity).T
+    return kernel.apply(identity) if n_targets < n_labels else kernel.apply_transposed(identity).T
 
 
 def _kernel(

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from skens._utils._memory import check_fits
-from skens._utils._typing import Array, Device
+from skens._utils._typing import Array, Device, MatrixLike
 from skens.costs import Cost, Similarity
 from skens.transport import Kernel, SparseKernel
-from skens.transport._inputs import GO_SPARSE
+from skens.transport._inputs import GO_SPARSE, distinct, map_distinct
 
-#: An array, sparse matrix, DataFrame, `Cost`, `Similarity` or `Kernel`; None for the default cost.
-Matrix: TypeAlias = Any
-#: The `cost` or `kernel` parameter: one `Matrix` for all members, or a list or dict of them.
-Relations: TypeAlias = Any
-T = TypeVar("T")
+Relation: TypeAlias = Cost | Similarity | Kernel
+#: A member's cost or kernel as given; None for the default cost.
+Matrix: TypeAlias = MatrixLike | torch.Tensor | Relation | None
+#: The `cost` or `kernel` parameter: one for all members, or one for each by position or by name.
+Relations: TypeAlias = Matrix | Sequence[Matrix] | Mapping[Any, Matrix]
 
 _MAX_ROW_SUM = 1e20  # float32 is enough for a kernel whose row sums lie between 1 / this and this
 
@@ -31,7 +32,7 @@ class MissingCostError(ValueError):
 class Link(NamedTuple):
     """A member's cost or kernel, in the order of its columns and of the targets."""
 
-    relation: Cost | Similarity | Kernel
+    relation: Relation
     positions: np.ndarray | None = None  # under the default cost, the target that each label is
 
     @classmethod
@@ -54,7 +55,7 @@ class Link(NamedTuple):
             return self.relation._kernel(reg, balanced=balanced)
         return self.relation if isinstance(self.relation, Kernel) else self.relation.to_kernel()
 
-    def carrier(self) -> Kernel | None:
+    def mean_kernel(self) -> Kernel | None:
         """The kernel K of a mean, which pools ``K.T @ p``; None if that is the identity."""
         n_targets = self.relation.shape[1]
         if self.positions is not None:
@@ -65,15 +66,9 @@ class Link(NamedTuple):
         return self.kernel(None, balanced=True)
 
 
-def for_each(links: Sequence[Link], make: Callable[[Link], T]) -> list[T]:
-    """``make(link)`` for each link. Members that share a link share the result."""
-    results = {key: make(link) for key, link in {id(link): link for link in links}.items()}
-    return [results[id(link)] for link in links]
-
-
 def dense_costs(links: Sequence[Link]) -> list[tuple[int, int]]:
     """The shape of each distinct cost whose kernel is a full matrix."""
-    relations = {id(link): link.relation for link in links}.values()
+    relations = (link.relation for link in distinct(links))
     return [cost.shape for cost in relations if isinstance(cost, Cost) and not cost.is_sparse]
 
 
@@ -87,8 +82,7 @@ def check_kernels_fit(links: Sequence[Link], itemsize: int, device: Device | Non
 
 def needs_float64(kernels: Sequence[Kernel | None]) -> bool:
     """Whether products with any of the kernels could leave the range of float32."""
-    distinct = {id(kernel): kernel for kernel in kernels if kernel is not None}.values()
-    row_sums = (kernel.apply(np.ones((kernel.shape[1], 1))) for kernel in distinct)
+    row_sums = (k.apply(np.ones((k.shape[1], 1))) for k in distinct(kernels) if k is not None)
     return any(((x > _MAX_ROW_SUM) | ((x > 0) & (x < 1 / _MAX_ROW_SUM))).any() for x in row_sums)
 
 
@@ -104,7 +98,7 @@ def auto_reg(links: Sequence[Link]) -> float:
     targets together then get at most exp(-12) of the similarity of the nearest.
     """
     gaps = np.concatenate(
-        for_each(links, lambda x: x.relation._gaps() if isinstance(x.relation, Cost) else [])
+        map_distinct(lambda x: x.relation._gaps() if isinstance(x.relation, Cost) else [], links)
     )
     n_targets = links[0].relation.shape[1]
     return (float(np.median(gaps)) if len(gaps) else 1.0) / (math.log(n_targets) + 12)

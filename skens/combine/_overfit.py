@@ -2,44 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from skens._utils._warnings import warn
-from skens.combine._layout import title
-from skens.combine._links import Link, for_each
-from skens.combine._table import Kind
-from skens.combine._targets import LabelledRows, Targets
+from skens.combine._links import Link
+from skens.combine._targets import LabelledRows
+from skens.transport._inputs import map_distinct
 
 _MIN_ROWS = 30  # with fewer, good members are often right on all
 _LOW_ERROR_RATE = 0.005  # of the rows
 _MANY_ERRORS = 8  # if the median member makes this many errors, a perfect one is suspect
 
 
-def warn_of_one_class(y_true: Targets) -> None:
-    """Warn if all rows of positive weight have the same label."""
-    if len(np.unique(y_true.values[y_true.weights > 0])) == 1:
+def warn_of_overfitting(rows: LabelledRows, links: Sequence[Link], *, held_out: bool) -> None:
+    """Warn of one class, or if all members make almost no errors, or one none where others do.
+
+    Predictions alone reveal no more than that, so no warning does not prove held-out rows.
+    """
+    if len(np.unique(rows.y_true.values[rows.y_true.weights > 0])) == 1:
         warn(
             "y holds only one class, so what is learned from it favours that class on every row. "
             "Give rows of several classes, or leave tune and learn_cost out."
         )
-
-
-def warn_of_training_rows(
-    rows: LabelledRows, links: Sequence[Link], names: Sequence[Hashable], kinds: Sequence[Kind]
-) -> None:
-    """Warn if all members make almost no errors, or one makes none where the others do.
-
-    Predictions alone reveal no more than that, so no warning does not prove held-out rows.
-    """
+    if held_out:
+        return
     errors = {}
-    for index, carrier in enumerate(for_each(links, Link.carrier)):
+    for index, kernel in enumerate(map_distinct(Link.mean_kernel, links)):
         present = (rows.weights[:, index] > 0) & (rows.y_true.weights > 0)
         values, y = rows.members[index][present], rows.y_true.values[present]
-        attributes = kinds[index] == "independent" and links[index].positions is None
+        attributes = rows.reader.kinds[index] == "independent" and links[index].positions is None
         if len(y) >= _MIN_ROWS and not attributes:
-            values = values if carrier is None else carrier.apply_transposed(values.T).T
+            values = values if kernel is None else kernel.apply_transposed(values.T).T
             if (count := _count_errors(values, y)) is not None:
                 errors[index] = count
     direct = [index for index in errors if links[index].positions is not None]
@@ -47,7 +42,7 @@ def warn_of_training_rows(
     if errors and max(errors.values()) <= _LOW_ERROR_RATE * len(rows.y_true.values):
         sign = "The members are right on all or nearly all"
     elif perfect and np.median([errors[index] for index in direct]) >= _MANY_ERRORS:
-        sign = f"Unlike the others, {title(perfect[0], names[perfect[0]])} is right on all"
+        sign = f"Unlike the others, {rows.reader.title(perfect[0])} is right on all"
     else:
         return
     warn(

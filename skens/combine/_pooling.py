@@ -7,7 +7,6 @@ fields, and export a module's buffers.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,27 +14,15 @@ import torch
 
 from skens._utils._checks import first_line
 from skens._utils._typing import Array
-from skens.combine import _calibration
-from skens.combine._confusions import centered_table
-from skens.combine._links import Link, for_each
 from skens.combine._table import Blocks, Kind
-from skens.costs import Cost
 from skens.transport import Kernel
-from skens.transport._arrays import (
-    LOG_ZERO_MASS,
-    as_type,
-    backend_of,
-    normalize_rows,
-    safe_log,
-    softmax,
-    widen,
-)
-from skens.transport._kernels import CachingKernel
+from skens.transport._arrays import as_type, backend_of, finfo, normalize_rows, softmax, widen
 from skens.transport._solver import Progress, Solver
 
 PoolFunction: TypeAlias = Callable[[Array, Array], Array]
 
 _EPS = 1e-7  # an attribute's score is kept this far from 0 and 1
+_SOFT_ONE = 1e-3  # width of the smooth step by which a score's odds keep growing past 1
 
 
 class Combined(NamedTuple):
@@ -70,14 +57,14 @@ class Pooling(NamedTuple):
             scores, converged = self.combine(self.prepare(members, weights), weights, progress)
         else:
             logits, converged = self.logits(members, weights, progress)
-            scores = _calibration.from_logits(logits, exclusive=self.exclusive)
+            scores = from_logits(logits, exclusive=self.exclusive)
         return Combined(scores if self.order is None else scores[:, self.order], converged)
 
     def logits(self, members: Blocks, weights: Array, progress: Progress = None) -> Combined:
         """The calibrated scores before the softmax or sigmoid, in the kernels' column order."""
         assert self.calibration is not None
         scores, converged = self.combine(self.prepare(members, weights), weights, progress)
-        logits = _calibration.calibrate_result(scores, self.calibration, exclusive=self.exclusive)
+        logits = _calibrate_result(scores, self.calibration, exclusive=self.exclusive)
         if (confusions := self.calibration.get("confusions")) is not None:
             table = centered_table(members, weights, self.calibration["means"])
             logits = logits + table @ as_type(confusions, table)
@@ -86,7 +73,7 @@ class Pooling(NamedTuple):
     def prepare(self, members: Blocks, weights: Array) -> Blocks:
         """Calibrate the members, turn attribute scores into classes, and fill in missing labels."""
         if self.calibration is not None:
-            members = _calibration.calibrate_members(members, self.calibration, self.kinds)
+            members = _calibrate_members(members, self.calibration, self.kinds)
         if self.attribute_tables:
             members = list(members)
             for index, table in self.attribute_tables.items():
@@ -129,31 +116,6 @@ class Pooling(NamedTuple):
         scores = self.pool(proba, weights[:, :, None])
         return normalize_rows(scores) if self.exclusive else scores
 
-    def scalings(self, members: Blocks, weights: Array) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For a single row, each member's log u and log v. Its plan is diag(u) K diag(v)."""
-        members = self.prepare(members, weights)
-        if self.solver is not None:
-            return self.solver.scalings(self.kernels, members, weights)
-        log_v = np.zeros(self.carry(members).shape[2])
-        return [(safe_log(member[0], LOG_ZERO_MASS), log_v) for member in members]
-
-    def scale_reg(self, links: Sequence[Link], factor: Array) -> Pooling:
-        """A copy with `reg` multiplied by `factor`. `links` are those that gave the kernels."""
-        if self.solver is None or self.solver.reg is None:
-            return self
-        reg = self.solver.reg * factor
-        current = dict(zip(map(id, links), self.kernels, strict=True))
-
-        def rescaled(link: Link) -> Kernel | None:
-            kernel = current[id(link)]
-            if isinstance(link.relation, Cost) and isinstance(kernel, CachingKernel):
-                return kernel._with_reg(reg)
-            return kernel
-
-        return self._replace(
-            kernels=for_each(links, rescaled), solver=replace(self.solver, reg=reg)
-        )
-
 
 def check_pool(pooling: Pooling, n_targets: int, name: str, *, tune: bool) -> None:
     """Try a user's `pool`, since a result of the wrong shape could be broadcast unnoticed."""
@@ -179,11 +141,70 @@ def check_pool(pooling: Pooling, n_targets: int, name: str, *, tune: bool) -> No
             ) from error
 
 
+def _calibrate_members(
+    members: Blocks, calibration: Mapping[str, Array], kinds: Sequence[Kind]
+) -> Blocks:
+    """Add each member's floor to its probabilities, and apply its temperature."""
+    settings = [as_type(calibration[k], members[0]) for k in ("floors", "temperatures", "offsets")]
+    if not isinstance(members, list):
+        return _calibrated(members, kinds[0], *(each[:, None, None] for each in settings))
+    return [_calibrated(*member) for member in zip(members, kinds, *settings, strict=True)]
+
+
+def _calibrated(
+    values: Array, kind: Kind, floor: Array, temperature: Array, offset: Array
+) -> Array:
+    nx = backend_of(values)
+    if kind != "independent":
+        return softmax(nx.log(values + floor / values.shape[-1]) / temperature)
+    logits = nx.log(values + floor) - nx.log((1 - values).clip(min=0.0) + floor)
+    return _sigmoid(logits / temperature + offset)
+
+
+def _calibrate_result(scores: Array, calibration: Mapping[str, Array], *, exclusive: bool) -> Array:
+    """The logits of the combined scores, divided by the temperature, plus each target's bias."""
+    nx = backend_of(scores)
+    logits = nx.log(scores.clip(min=float(finfo(scores).tiny)))
+    if not exclusive:  # an unbalanced barycenter may exceed 1, and must keep its order there
+        rest = 1 - scores
+        size = nx.sqrt(rest * rest + _SOFT_ONE**2) + nx.abs(rest)
+        logits = logits - nx.log(nx.where(rest > 0, size, _SOFT_ONE**2 / size) / 2)
+    temperature, bias = (as_type(calibration[name], scores) for name in ("temperature", "bias"))
+    return logits / temperature + bias
+
+
+def from_logits(logits: Array, *, exclusive: bool) -> Array:
+    """The softmax of the logits, or their sigmoid for a multi-label task."""
+    return softmax(logits) if exclusive else _sigmoid(logits)
+
+
+def _sigmoid(logits: Array) -> Array:
+    return 1 / (1 + backend_of(logits).exp(-logits.clip(-80.0, 80.0)))
+
+
+def centered_table(members: Blocks, weights: Array, means: np.ndarray) -> Array:
+    """The members side by side, minus the column means; zero where a member has no weight."""
+    sizes = [member.shape[1] for member in members]
+    present = (weights > 0)[:, np.repeat(np.arange(len(sizes)), sizes)]
+    table = backend_of(weights).concatenate(list(members), axis=1)
+    return (table - as_type(means, table)) * present
+
+
 def _class_posterior(scores: Array, table: Array) -> Array:
     """Class probabilities from independent attribute scores, by the Bernoulli likelihood."""
     nx, has = backend_of(scores), as_type(table, scores)
     present, absent = (nx.log(x.clip(min=_EPS)) for x in (scores, 1 - scores))
     return softmax(present @ has + absent @ (1 - has))
+
+
+def fill_columns(positions: Sequence[np.ndarray | None], n_targets: int) -> dict[int, np.ndarray]:
+    """Turn each member's target for each column into its column for each target, or -1."""
+    columns = {}
+    for index, targets in enumerate(positions):
+        if targets is not None:
+            columns[index] = np.full(n_targets, -1)
+            columns[index][targets] = np.arange(len(targets))
+    return columns
 
 
 def _fill_missing(members: Blocks, weights: Array, columns: Mapping[int, Array]) -> list[Array]:

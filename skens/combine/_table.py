@@ -15,25 +15,18 @@ from skens._utils._typing import Array, Device
 from skens._utils._warnings import warn
 from skens.combine._layout import LAYOUT_HINT, SUM_TOLERANCE, percent_hint, title
 from skens.costs._names import is_frame, not_numeric
-from skens.transport._arrays import (
-    as_float,
-    as_type,
-    backend_of,
-    to_numpy,
-    to_one_type,
-    to_tensor,
-)
+from skens.transport._arrays import as_float, as_type, backend_of, to_numpy, to_one_type, to_tensor
 from skens.transport._inputs import as_numbers
 
 #: What a member gives: a distribution, a probability per label, or raw scores (it can't abstain).
 Kind = Literal["distribution", "independent", "scores"]
 #: An (n_samples, n_labels) array per member: in a list, or stacked along the first axis.
-Blocks: TypeAlias = Any
+Blocks: TypeAlias = Array
 
 _CHUNK_VALUES = 2**22  # of the table at a time, which bounds the memory beyond input and output
 _DEVICE_CHUNK_VALUES = 2**26
-MAX_SUM_ERROR = SUM_TOLERANCE + 1e-6
-MAX_SCORE = 1 + 1e-6
+_MAX_SUM_ERROR = SUM_TOLERANCE + 1e-6
+_MAX_SCORE = 1 + 1e-6
 _SAMPLE_ROWS = 1000  # enough to tell the layout; every row is then checked against it
 _SAMPLE_VALUES = 2**20
 _USUAL_MEMBERS = 20
@@ -205,31 +198,31 @@ class Reader(NamedTuple):
     def _to_device(self, values: Array) -> Array:
         return as_float(values if self.device is None else to_tensor(values).to(self.device))
 
+    def title(self, index: int) -> str:
+        """A member's description in messages."""
+        return title(index, self.names[index])
+
     def _member(self, block: Array, index: int, start: int) -> tuple[Array, np.ndarray]:
         """A member's checked rows, and for each row whether it abstains."""
         kind = self.kinds[index]
         if (checked := _if_valid(block, kind)) is not None:
             return checked, np.zeros(len(block), dtype=bool)
-        found = to_numpy(block)
-        absent = np.isnan(found).all(axis=1) & (kind != "scores")
-        most = MAX_SCORE if kind == "independent" else np.finfo(found.dtype).max
-        invalid = ~((found >= 0) & (found <= most) | absent[:, None])
-        who = title(index, self.names[index])
-        if invalid.any():
-            row, column = np.argwhere(invalid)[0]
-            raise _range_error(float(found[row, column]), f"row {start + row} of {who}", self.whom)
-        sums = found.sum(axis=1)
-        if kind == "distribution" and (odd := np.abs(sums - 1) > MAX_SUM_ERROR).any():
-            row = np.argmax(odd)
-            binary = " A binary model needs both of its columns, 1 - p and p."
-            raise ValueError(
-                f"Row {start + row} of {who} sums to {sums[row]:.4g}, not 1, with the layout of X "
-                f"read as member_sizes={list(map(len, self.columns))}."
-                f"{percent_hint(sums[row])} {LAYOUT_HINT}{binary if found.shape[1] <= 2 else ''}"
-            )
-        blank = absent if kind == "independent" else ~(sums > 0)
-        block = backend_of(block).where(as_type(blank[:, None], block) > 0, 0.5, block)
-        return block if kind == "independent" else block / _row_sums(block)[:, None], absent
+        proba, present, valid = read_masked(block, kind)
+        if valid.all():
+            return proba, ~to_numpy(present)
+        found, rows = to_numpy(block), np.flatnonzero(~to_numpy(valid))
+        most = _MAX_SCORE if kind == "independent" else np.finfo(found.dtype).max
+        if (invalid := ~((found[rows] >= 0) & (found[rows] <= most))).any():
+            at, column = np.argwhere(invalid)[0]
+            where = f"row {start + rows[at]} of {self.title(index)}"
+            raise _range_error(float(found[rows[at], column]), where, self.whom)
+        total = found[rows[0]].sum()
+        binary = " A binary model needs both of its columns, 1 - p and p."
+        raise ValueError(
+            f"Row {start + rows[0]} of {self.title(index)} sums to {total:.4g}, not 1, with the "
+            f"layout of X read as member_sizes={list(map(len, self.columns))}."
+            f"{percent_hint(total)} {LAYOUT_HINT}{binary if found.shape[1] <= 2 else ''}"
+        )
 
     def _weights(self, absences: list[np.ndarray], start: int) -> np.ndarray:
         if not any(absent.any() for absent in absences):
@@ -249,14 +242,33 @@ def _block(chunk: Array, columns: np.ndarray) -> Array:
     return chunk[:, columns[0] : columns[-1] + 1] if adjacent else chunk[:, columns]
 
 
+def read_masked(values: Array, kind: Kind) -> tuple[Array, Array, Array]:
+    """Check the last axis without branching on values, as an exported graph must.
+
+    Returns the normalised rows, with a placeholder for those that are not present; a mask of the
+    present rows; and a mask of the valid ones, which are present or abstain.
+    """
+    nx, sums = backend_of(values), _row_sums(values)
+    present = (values >= 0).all(-1) & (sums < np.inf)
+    if kind == "independent":
+        present = present & (values <= _MAX_SCORE).all(-1)
+        proba = nx.where(present[..., None], values, 0.5)
+    else:
+        if kind == "distribution":
+            present = present & (abs(sums - 1) <= _MAX_SUM_ERROR)
+        proba = nx.where((present & (sums > 0))[..., None], values, 0.5)
+        proba = proba / _row_sums(proba)[..., None]
+    return proba, present, present if kind == "scores" else present | nx.isnan(values).all(-1)
+
+
 def _if_valid(values: Array, kind: Kind) -> Array | None:
     """The normalised rows, or None if any is invalid or abstains. NaN fails every comparison."""
     if kind == "independent":
-        return values if (values.min() >= 0) & (values.max() <= MAX_SCORE) else None
+        return values if (values.min() >= 0) & (values.max() <= _MAX_SCORE) else None
     sums = _row_sums(values)
     least, most = sums.min(), sums.max()
     if kind == "distribution":
-        regular = (least >= 1 - MAX_SUM_ERROR) & (most <= 1 + MAX_SUM_ERROR)
+        regular = (least >= 1 - _MAX_SUM_ERROR) & (most <= 1 + _MAX_SUM_ERROR)
     else:
         regular = (least > 0) & (most < np.inf)
     return values / sums[..., None] if regular & (values.min() >= 0) else None

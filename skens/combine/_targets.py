@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator
@@ -44,16 +45,11 @@ class Targets(NamedTuple):
         if self.is_indicator:
             return self._replace(values=self.values.astype(np.float64))
         seen, codes = np.unique(self.values, return_inverse=True)
-        return self._replace(values=_labels.positions(list(seen), list(targets))[codes])
+        return self._replace(values=_labels.positions(seen, targets)[codes])
 
     def folds(self) -> list[np.ndarray]:
         """The row indices of up to five stratified folds."""
-        order = (
-            np.arange(len(self.values))
-            if self.is_indicator
-            else np.argsort(self.values, kind="stable")
-        )
-        return [order[fold::FOLDS] for fold in range(min(FOLDS, len(order)))]
+        return stratified_folds(self.values, FOLDS, np.arange(len(self.values)))
 
     def take(self, rows: np.ndarray) -> Targets:
         """The targets of the given rows."""
@@ -66,6 +62,7 @@ class LabelledRows(NamedTuple):
     members: Blocks
     weights: np.ndarray  # the members' weights, of shape (n_samples, n_members)
     y_true: Targets
+    reader: Reader
 
     @classmethod
     def read(cls, reader: Reader, values: Array, y_true: Targets) -> LabelledRows:
@@ -77,13 +74,20 @@ class LabelledRows(NamedTuple):
         ]
         weights = [np.broadcast_to(c.weights, (len(c.members[0]), len(members))) for c in chunks]
         blocks = np.stack(members) if reader.uniform else members
-        return cls(blocks, np.concatenate(weights, dtype=np.float64), y_true)
+        return cls(blocks, np.concatenate(weights, dtype=np.float64), y_true, reader)
 
     def take(self, rows: np.ndarray) -> LabelledRows:
         """The given rows."""
         stacked = isinstance(self.members, np.ndarray)
         members = self.members[:, rows] if stacked else [block[rows] for block in self.members]
-        return LabelledRows(members, self.weights[rows], self.y_true.take(rows))
+        return LabelledRows(members, self.weights[rows], self.y_true.take(rows), self.reader)
+
+
+def stratified_folds(y: np.ndarray, count: int, order: np.ndarray) -> list[np.ndarray]:
+    """Deal the rows in `order` to the folds, by class, even if it has fewer rows than folds."""
+    if y.ndim == 1:
+        order = order[np.argsort(y[order], kind="stable")]
+    return [order[fold::count] for fold in range(min(count, len(order)))]
 
 
 def read_targets(
@@ -95,8 +99,6 @@ def read_targets(
             raise ValueError("sample_weight is given, but y is not. Give both, or neither.")
         return None
     names = list(y.columns) if hasattr(y, "columns") else None
-    if _holds_lists(y):
-        raise ValueError("y holds a list of labels for each row. Encode it by MultiLabelBinarizer.")
     y = to_numpy(y) if isinstance(y, torch.Tensor) else y.toarray() if sparse.issparse(y) else y
     _check_labels(y)
     y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=estimator)
@@ -119,43 +121,33 @@ def read_targets(
     return Targets(y, _checked_weights(sample_weight, len(y)), None if unnamed else names)
 
 
-def _check_labels(y: Any) -> None:
-    """Refuse missing or mixed labels, which NumPy would turn into text or fail to sort."""
-    if getattr(getattr(y, "dtype", None), "kind", "O") != "O" and len(y.shape):
+def _check_labels(y: object) -> None:
+    """Refuse missing, mixed or nested labels, which NumPy would turn into text or fail on."""
+    if getattr(getattr(y, "dtype", None), "kind", "O") != "O" and getattr(y, "shape", ()):
         return
     labels = np.asarray(y, dtype=object)
     if not labels.ndim:
         raise ValueError(f"y={y!r:.60} is not valid. Give a list with a label for each row.")
-    if labels.ndim == 1 and not any(isinstance(label, list | np.ndarray) for label in labels):
-        if absent := [row for row, label in enumerate(labels) if is_missing(label)]:
-            raise ValueError(f"Input y contains NaN or None in row {absent[0]}. Drop such rows.")
-        if len({isinstance(label, str) for label in labels}) > 1:
-            raise ValueError("y mixes text and numbers. Give one kind of label.")
-
-
-def warn_if_reordered(X: Any, y: Any) -> None:
-    """Warn if X and y have the same rows by their pandas indexes, but in another order."""
-    x_index, y_index = (each.index if hasattr(each, "iloc") else None for each in (X, y))
-    if (
-        x_index is None
-        or y_index is None
-        or len(x_index) != len(y_index)
-        or x_index.equals(y_index)
-    ):
+    if labels.ndim > 1 or any(isinstance(label, np.ndarray) for label in labels):
         return
-    if x_index.is_unique and y_index.is_unique and x_index.isin(y_index).all():
+    if any(isinstance(label, list | tuple | set) for label in labels):
+        raise ValueError("y holds a list of labels for each row. Encode it by MultiLabelBinarizer.")
+    if absent := [row for row, label in enumerate(labels) if is_missing(label)]:
+        raise ValueError(f"Input y contains NaN or None in row {absent[0]}. Drop such rows.")
+    if len({isinstance(label, str) for label in labels}) > 1:
+        raise ValueError("y mixes text and numbers. Give one kind of label.")
+
+
+def warn_if_reordered(X: object, y: object) -> None:
+    """Warn if X and y have the same rows by their pandas indexes, but in another order."""
+    rows, labels = (getattr(each, "index", None) for each in (X, y))
+    if not (isinstance(rows, pd.Index) and isinstance(labels, pd.Index)) or rows.equals(labels):
+        return
+    if len(rows) == len(labels) and rows.is_unique and rows.isin(labels).all():
         warn(
             "y has the index of X in another order, but rows are matched by position. Give "
             "y.loc[X.index]; or y.to_numpy(), if the positions are right."
         )
-
-
-def _holds_lists(y: Any) -> bool:
-    """Whether the rows of `y` are collections of labels, rather than indicators."""
-    if not (isinstance(y, list | tuple) or getattr(y, "dtype", None) == object) or not len(y):  # noqa: E721
-        return False
-    lengths = {len(row) if isinstance(row, list | tuple | set) else None for row in y}
-    return None not in lengths and len(lengths) > 1
 
 
 def _checked_weights(sample_weight: ArrayLike | None, n_rows: int) -> np.ndarray:

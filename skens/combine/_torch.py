@@ -17,8 +17,9 @@ from skens._export._parts import Part, check_not_overridden, check_width, refusa
 from skens._utils._checks import first_line
 from skens._utils._typing import Array
 from skens.combine._pooling import Pooling
-from skens.combine._table import MAX_SCORE, MAX_SUM_ERROR, Blocks, Kind
+from skens.combine._table import Blocks, read_masked
 from skens.transport._arrays import backend_of
+from skens.transport._inputs import distinct
 
 _NOT_EXPORTED = ("transform", "_transform", "_probabilities", "_checked", "_reader", "_collect")
 _FIX = "Make the change in pool, with operators and POT's backend (ot.backend) only"
@@ -65,9 +66,9 @@ class CombinerModule(Part):
 
         solver = pooling.solver
         self.barycenter: Any = solver and BarycenterModule(solver, pooling.kernels)
-        distinct = {id(kernel): kernel for kernel in pooling.kernels if kernel is not None}
-        self.kernels = nn.ModuleList(kernel_module(k, logs=bool(solver)) for k in distinct.values())
-        self.kernel_index = [k and list(distinct).index(id(k)) for k in pooling.kernels]
+        kernels = distinct([kernel for kernel in pooling.kernels if kernel is not None])
+        self.kernels = nn.ModuleList(kernel_module(k, logs=bool(solver)) for k in kernels)
+        self.kernel_index = [k and list(map(id, kernels)).index(id(k)) for k in pooling.kernels]
 
         # A copy of the estimator, for the sake of its methods. Only a subclass may need the costs.
         light = copy.copy(combiner)
@@ -94,9 +95,9 @@ class CombinerModule(Part):
         table = self.widened(table if self.columns is None else table.index_select(1, self.columns))
         if self.uniform:
             blocks = table.reshape(-1, len(self.sizes), self.sizes[0])
-            proba, present, valid = _read_blocks(blocks, self.kinds[0])
+            proba, present, valid = read_masked(blocks, self.kinds[0])
             return proba.transpose(0, 1), present, valid
-        read = list(map(_read_blocks, table[:, None].split(self.sizes, dim=2), self.kinds))
+        read = list(map(read_masked, table[:, None].split(self.sizes, dim=2), self.kinds))
         present, valid = (torch.cat([member[at] for member in read], dim=1) for at in (1, 2))
         return [member[0][:, 0] for member in read], present, valid
 
@@ -133,18 +134,3 @@ class _BufferDict(Part):
 
 def _is_builtin(combiner: BaseEstimator) -> bool:
     return type(combiner).__module__.startswith("skens.")
-
-
-def _read_blocks(blocks: torch.Tensor, kind: Kind) -> tuple[torch.Tensor, ...]:
-    """`Reader`'s checks without branches: the normalised blocks, and masks of present and valid."""
-    sums = blocks.sum(2)
-    present = (blocks >= 0).all(2) & (sums < torch.inf)
-    if kind == "independent":
-        present = present & (blocks <= MAX_SCORE).all(2)
-        proba = torch.where(present[..., None], blocks, 0.5)
-    else:
-        if kind == "distribution":
-            present = present & ((sums - 1).abs() <= MAX_SUM_ERROR)
-        proba = torch.where((present & (sums > 0))[..., None], blocks, 0.5)
-        proba = proba / proba.sum(2, keepdim=True)
-    return proba, present, present if kind == "scores" else present | blocks.isnan().all(2)

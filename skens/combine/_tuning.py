@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +19,14 @@ from sklearn.utils import Bunch
 
 from skens._utils._memory import check_fits
 from skens._utils._typing import Array, Device
-from skens.combine._calibration import from_logits
 from skens.combine._confusions import fit_confusions
 from skens.combine._links import Link, dense_costs
-from skens.combine._pooling import Pooling
+from skens.combine._pooling import Pooling, from_logits
 from skens.combine._table import Blocks
 from skens.combine._targets import LabelledRows, Targets
+from skens.costs import Cost
 from skens.transport._arrays import to_numpy, to_tensor
-from skens.transport._inputs import GO_SPARSE
+from skens.transport._inputs import GO_SPARSE, map_distinct
 
 # The priors' standard deviations, on a logarithmic scale. A setting of the members is the sum of a
 # shared part, which few rows pin down, and a part for each member.
@@ -53,6 +54,16 @@ class Fold(NamedTuple):
     links: list[Link]
     rows: np.ndarray
 
+    def scale_reg(self, factor: Array) -> Pooling:
+        """The pooling with any `reg` multiplied by `factor`. It acts on costs, not on kernels."""
+        if (solver := self.pooling.solver) is None or solver.reg is None:
+            return self.pooling
+        reg, kernels = solver.reg * factor, self.pooling.kernels
+        pairs = zip(kernels, self.links, strict=True)
+        of_costs = {id(kernel) for kernel, link in pairs if isinstance(link.relation, Cost)}
+        kernels = map_distinct(lambda k: k._with_reg(reg) if id(k) in of_costs else k, kernels)
+        return self.pooling._replace(kernels=kernels, solver=replace(solver, reg=reg))
+
 
 class _Batch(NamedTuple):
     """Rows of one fold as tensors, few enough for one backward pass."""
@@ -62,10 +73,9 @@ class _Batch(NamedTuple):
     weights: torch.Tensor
 
     def logits(self, settings: dict[str, torch.Tensor]) -> torch.Tensor:
-        pooling = self.fold.pooling.scale_reg(self.fold.links, settings["reg"])
+        pooling = self.fold.scale_reg(settings["reg"])._replace(calibration=settings)
         weights = self.weights * settings["weights"]
-        weights = weights / weights.sum(1, keepdim=True)
-        return pooling._replace(calibration=settings).logits(self.members, weights).scores
+        return pooling.logits(self.members, weights / weights.sum(1, keepdim=True)).scores
 
 
 def check_memory(

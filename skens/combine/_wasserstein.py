@@ -10,10 +10,11 @@ from skens._utils._docs import documented
 from skens._utils._typing import Array, Device
 from skens.combine._base import BaseCombiner
 from skens.combine._docs import PARTS
-from skens.combine._links import Link, auto_reg, for_each, have_costs
-from skens.combine._pooling import PoolFunction
+from skens.combine._links import Link, auto_reg, have_costs
+from skens.combine._pooling import Pooling
 from skens.transport import Kernel
 from skens.transport._barycenter import warn_idle_reg
+from skens.transport._inputs import map_distinct
 from skens.transport._solver import Solver
 
 _KERNEL_REG = 0.3  # in an unbalanced problem with kernels, there is no cost to take a scale from
@@ -112,14 +113,10 @@ class WassersteinCombiner(BaseCombiner):
             self.reg_ = auto_reg(weighted) if have_costs(weighted) else _KERNEL_REG
         if not balanced and self.reg_m is None:
             self.reg_m_ = _REG_M_PER_REG * self.reg_
-        return for_each(links, lambda link: link.kernel(self.reg_, balanced=balanced))
+        return map_distinct(lambda link: link.kernel(self.reg_, balanced=balanced), links)
 
-    def _scale_reg(self, links: list[Link], factor: float) -> None:
-        if self.reg_ is not None:
-            self.kernels_ = list(self._pooling().scale_reg(links, factor).kernels)
-            self.reg_ = self.reg_ * factor
-
-    def _method(self) -> tuple[Solver, PoolFunction | None]:
+    def _pooling(self) -> Pooling:
         tol = getattr(self, "_tol", None)  # the earliest stored combiners lack it
         solver = Solver(self.reg_, self.reg_m_, self.n_iter_, tol, self._exclusive)
-        return solver, None if type(self).pool is WassersteinCombiner.pool else self.pool
+        pool = None if type(self).pool is WassersteinCombiner.pool else self.pool
+        return super()._pooling()._replace(solver=solver, pool=pool)

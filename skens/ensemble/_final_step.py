@@ -25,6 +25,8 @@ from skens._utils._checks import preview
 from skens._utils._seeds import derive
 from skens.combine import ArithmeticCombiner
 from skens.combine._base import BaseCombiner
+from skens.combine._fitting import fit_members
+from skens.combine._label_matching import columns_among
 from skens.combine._links import MissingCostError
 from skens.combine._targets import Targets
 from skens.ensemble._aggregation import Aggregation
@@ -154,7 +156,7 @@ def _set_step(ensemble: BaseEstimator, step: BaseEstimator | None, data: Data) -
     setattr(ensemble, f"{name}_", step := clone(step))
     if _is_frozen_combiner(step):
         labels = dict(zip(ensemble._names, map(list, ensemble._labels), strict=True))
-        ensemble._step_columns = step.estimator._columns_among(labels)
+        ensemble._step_columns = columns_among(step.estimator, labels)
         ensemble._threshold = step.estimator._threshold
         if len(step.classes_) != len(ensemble.classes_):
             raise ValueError(
@@ -186,7 +188,8 @@ def _fit_combiner(
     y = data.y if data.task == "multilabel" else ensemble.classes_[data.y]
     targets = Targets(y, np.ones(len(y)) if data.weights is None else data.weights)
     labels = dict(zip(ensemble._names, ensemble._labels, strict=True))
-    ensemble._threshold = step._fit_known(labels, ensemble.classes_, targets, table)._threshold
+    fit_members(step, labels, ensemble.classes_, targets, table)
+    ensemble._threshold = step._threshold
 
 
 def _check_sklearn_params(step: BaseEstimator) -> None:
