@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,13 +17,12 @@ from sklearn.model_selection import GroupKFold
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
-from skens._compare._members import MemberPredictions
+from skens._compare._members import MemberPredictions, with_warnings
 from skens._compare._metrics import Samples
 from skens._compare._source import Prediction, prediction_of
-from skens._compare._stacker import assign_folds, stacker_predict
+from skens._compare._stacker import stacker_predict
 from skens._data._data import Data
 from skens._data._inputs import rows_of
-from skens._utils._checks import is_number
 from skens._utils._typing import MatrixLike
 from skens._utils._warnings import warn
 from skens.combine import (
@@ -35,15 +33,17 @@ from skens.combine import (
 )
 from skens.combine._base import BaseCombiner
 from skens.combine._table import as_table
-from skens.ensemble._folds import Fold, make_folds
+from skens.combine._targets import stratified_folds
+from skens.ensemble._folds import CVLike, Fold, make_folds
 from skens.ensemble._templates import is_member_list
 
 BASELINE = "arithmetic"
 ENSEMBLE = "ensemble"
+Combiners: TypeAlias = BaseEstimator | Sequence[BaseEstimator] | Mapping[str, BaseEstimator]
 _MAX_COEFFICIENTS = 2**17  # of the default stacker, which is left out beyond that
 
 
-def read_combiners(combiners: Any) -> dict[str, BaseEstimator]:
+def read_combiners(combiners: Combiners) -> dict[str, BaseEstimator]:
     """The user's combiners by name, without the plain arithmetic mean."""
     if hasattr(combiners, "fit"):
         combiners = [combiners]
@@ -90,29 +90,24 @@ class Evaluation:
     data: Data
     samples: Samples
     y: MatrixLike  # as combiners take it
-    cv: Any
+    cv: CVLike
     seed: int
     n_jobs: int | None
 
     def run(self, combiners: dict[str, BaseEstimator] | None) -> dict[str, Prediction]:
         """The predictions of the arithmetic mean, and of the given or the default combiners."""
         members, task = self.predictions.members, self.predictions.task
-        if not (is_number(self.cv, integer=True) and self.cv > 1):
+        if not (isinstance(self.cv, int | np.integer) and self.cv > 1):
             self.folds  # noqa: B018 (refused before any work, even if nothing learns)
         if task == "regression":
             results = {BASELINE: Prediction(members.mean(axis=1))}
         else:
             results = {BASELINE: self._predict(BASELINE, ArithmeticCombiner())}
         if combiners is not None:
-            return results | {
-                name: self._predict(name, combiner) for name, combiner in combiners.items()
-            }
+            return results | {name: self._predict(name, each) for name, each in combiners.items()}
         if task == "regression":
-            median = Prediction(np.median(members, axis=1))
-            return results | {
-                "median": median,
-                "linear stacker": self._cross_val_predict(self._stacker),
-            }
+            results["median"] = Prediction(np.median(members, axis=1))
+            return results | {"linear stacker": self._cross_val_predict(self._stacker)}
         kinds = ArithmeticCombiner, GeometricCombiner, WassersteinCombiner
         plain = [GeometricCombiner(), MajorityCombiner(), WassersteinCombiner()]
         for combiner in [*plain, *(kind(tune=True) for kind in kinds)]:
@@ -125,12 +120,9 @@ class Evaluation:
     def folds(self) -> list[Fold]:
         """The training and test rows of each fold."""
         cv, rows = self.cv, np.arange(len(self.data))
-        if is_number(cv, integer=True) and cv > 1:
-            count, what = (
-                self.samples.groups.max() + 1,
-                "rows" if self.data.groups is None else "groups",
-            )
-            if count < cv:
+        if isinstance(cv, int | np.integer) and cv > 1:
+            if (count := self.samples.groups.max() + 1) < cv:
+                what = "rows" if self.data.groups is None else "groups"
                 raise ValueError(
                     f"cv={cv} folds can't be made of {count} {what}. Lower cv, or list only "
                     "combiners that don't learn."
@@ -138,8 +130,9 @@ class Evaluation:
             if self.data.groups is not None:
                 cv = GroupKFold(cv, shuffle=True, random_state=self.seed)
             else:
-                folds = assign_folds(self.samples.y, cv, np.random.RandomState(self.seed))
-                cv = [(rows[folds != fold], rows[folds == fold]) for fold in range(cv)]
+                order = np.random.RandomState(self.seed).permutation(len(rows))
+                tests = stratified_folds(self.samples.y, int(cv), order)
+                cv = [(np.setdiff1d(rows, test), np.sort(test)) for test in tests]
         positive = self.samples.weights > 0
         return [(a[positive[a]], b) for a, b in make_folds(cv, self.data) if len(b)]
 
@@ -220,7 +213,7 @@ class Evaluation:
         """Each row's prediction from the fold that held it out."""
         folds = self.folds
         results = Parallel(self.n_jobs)(
-            delayed(_with_warnings)(fit_predict, *fold) for fold in folds
+            delayed(with_warnings)(fit_predict, *fold) for fold in folds
         )
         parts = [part for part, _ in results]
         _reissue([warning for _, caught in results for warning in caught], len(folds))
@@ -229,15 +222,6 @@ class Evaluation:
         if parts[0].decided is None:
             return Prediction(values)
         return Prediction(values, np.concatenate([part.decided for part in parts])[order])
-
-
-def _with_warnings(
-    function: Callable[..., Prediction], *args: np.ndarray
-) -> tuple[Prediction, list[Any]]:
-    """The result and its warnings, which would be lost in a worker process."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        return function(*args), [warning.message for warning in caught]
 
 
 def _reissue(caught: list[Warning], n_folds: int) -> None:

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.base import BaseEstimator
 
 from skens._compare._source import Prediction, Source
 from skens._data._data import Task
 from skens._utils._checks import preview
-from skens._utils._typing import InputLike, MatrixLike
+from skens._utils._typing import Array, InputLike, MatrixLike
 from skens._utils._warnings import warn
 from skens.combine import ArithmeticCombiner, _labels
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError
 from skens.combine._table import as_table
 from skens.transport._arrays import as_float, normalize_rows, to_numpy
+
+T = TypeVar("T")
+#: Values of a combiner's parameters, by name.
+Params: TypeAlias = dict[str, Any]
 
 _SAMPLED_LABELS = 64
 
@@ -33,11 +38,11 @@ class MemberPredictions:
 
     names: list[str]
     task: Task
-    classes: Any  # None for a regressor
-    table: Any = None  # as a combiner takes it; None for boosting
+    classes: Array  # None for a regressor
+    table: MatrixLike | None = None  # as a combiner takes it; None for boosting
     stacked: np.ndarray | None = None  # `members`, if they need no label matching
-    mean: Any = None  # a fitted arithmetic mean that reads the table
-    settings: dict[str, Any] = field(default_factory=dict)  # with which any combiner reads it
+    mean: BaseEstimator = None  # a fitted arithmetic mean that reads the table
+    settings: Params = field(default_factory=dict)  # with which any combiner reads it
     ensemble: Prediction | None = None  # what the estimator itself predicts
 
     @cached_property
@@ -66,7 +71,7 @@ class MemberPredictions:
         return (members if mean._order is None else members[..., mean._order]).clip(max=1.0)
 
     @property
-    def mean_settings(self) -> dict[str, Any]:
+    def mean_settings(self) -> Params:
         """`settings` for a mean: without a cost that only says how alike shared labels are."""
         return {name: getattr(self.mean, name) for name in self.settings}
 
@@ -88,21 +93,20 @@ class MemberPredictions:
     def codes(self, labels: np.ndarray, subject: str) -> np.ndarray:
         """The position of each of `labels` among the classes."""
         seen, inverse = np.unique(labels, return_inverse=True)
-        if unknown := _labels.missing(list(seen), list(self.classes)):
+        if unknown := _labels.missing(seen, self.classes):
             raise ValueError(
                 f"{subject} the labels {preview(unknown)}, which are not among the classes "
                 f"{preview(self.classes)}. Give rows with the labels that the estimator was fitted "
-                f"for.{_labels.near_misses(unknown, list(self.classes))}"
+                f"for.{_labels.near_misses(unknown, self.classes)}"
             )
-        return _labels.positions(list(seen), list(self.classes))[inverse]
+        return _labels.positions(seen, self.classes)[inverse]
 
 
 def from_estimator(
-    source: Source, X: InputLike, y: MatrixLike | None = None, **params: Any
+    source: Source, X: InputLike, y: MatrixLike | None = None, **params: object
 ) -> MemberPredictions:
     """The members of a fitted estimator, from one pass over X."""
     ensemble, inputs = source.ensemble, source.inputs(X)
-    params = {name: value for name, value in params.items() if value is not None}
     if source.staged or not source.classifies:
         if params:
             raise ValueError(
@@ -112,7 +116,7 @@ def from_estimator(
         return _from_raw_outputs(source, X, inputs)
     table = given = inputs if ensemble is None else ensemble.transform(inputs)
     if ensemble is None:
-        source.combiner._checked(table)
+        source.after[0]._checked(table)
     else:
         table = source.named(np.asarray(given))
     settings = {} if source.combiner is None else _settings_of(source.combiner)
@@ -152,7 +156,7 @@ def _from_raw_outputs(source: Source, X: InputLike, inputs: InputLike) -> Member
     return predictions
 
 
-def _settings_of(combiner: BaseCombiner) -> dict[str, Any]:
+def _settings_of(combiner: BaseCombiner) -> Params:
     """The parameters with which another combiner reads the table as this fitted one does."""
     learned = getattr(combiner, "costs_", None)
     return {
@@ -164,26 +168,26 @@ def _settings_of(combiner: BaseCombiner) -> dict[str, Any]:
     }
 
 
-def from_table(table: Any, y: MatrixLike | None, **settings: Any) -> MemberPredictions:
+def from_table(
+    table: MatrixLike | torch.Tensor, y: MatrixLike | None, **settings: Any
+) -> MemberPredictions:
     """The members of a table, read as a combiner with these parameters reads it."""
     table = to_numpy(as_float(table)) if isinstance(table, torch.Tensor) else table
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        mean = ArithmeticCombiner(**settings).fit(table, y)
+    mean, caught = with_warnings(ArithmeticCombiner(**settings).fit, table, y)
     if "scores" in mean._kinds:
         raise ValueError(
             "The table does not hold probabilities. Give the members' side by side, each block "
             "summing to 1; or, for features, put a fitted ensemble first: compare(ensemble, X, y)."
         )
     for warning in caught:
-        warn(warning.message)
+        warn(warning)
     # Some of the rows might not show the layout, nor hold every label.
     settings = {"cost": None, "kernel": None, **settings, "member_sizes": mean.member_sizes_}
     if mean._exclusive:
         settings["classes"] = mean._targets
     if any(mean.kernels_) and all(_on_targets(mean, at) for at in range(len(mean.kernels_))):
         with suppress(MissingCostError):
-            plain: dict[str, Any] = {**settings, "cost": None, "kernel": None}
+            plain: Params = {**settings, "cost": None, "kernel": None}
             mean = ArithmeticCombiner(**plain).fit(table, y)
     names = [
         f"member{at}" if name is None else str(name) for at, name in enumerate(mean.member_names_)
@@ -193,7 +197,7 @@ def from_table(table: Any, y: MatrixLike | None, **settings: Any) -> MemberPredi
 
 
 def from_members(
-    members: Mapping[Hashable, Any], y: MatrixLike | None, **settings: Any
+    members: Mapping[Hashable, MatrixLike], y: MatrixLike | None, **settings: Any
 ) -> MemberPredictions:
     """The members of a dict. Their rows are matched by position, as they are with y."""
     blocks = {
@@ -222,6 +226,13 @@ def from_members(
     if len(predictions.names) != len(blocks):
         raise ValueError("member_sizes differs from the members in the dict. Leave it out.")
     return replace(predictions, names=list(map(str, blocks)))
+
+
+def with_warnings(function: Callable[..., T], *args: object) -> tuple[T, list[Warning | str]]:
+    """The result of a call, and its warnings, which the caller may then filter and issue."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return function(*args), [warning.message for warning in caught]
 
 
 def _on_targets(mean: BaseCombiner, at: int) -> bool:

@@ -1,14 +1,21 @@
-"""Metrics as per-sample terms, whose weighted mean is the metric, and confidence intervals."""
+"""Score predictions on labelled rows. Each metric is the weighted mean of a term for each row."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
+from torch.utils.data import Dataset
 
+from skens._compare._members import MemberPredictions
 from skens._compare._source import Prediction
+from skens._data._data import Data, read_data
+from skens._utils._typing import ArrayLike, InputLike, MatrixLike
+from skens.combine._table import Table
+from skens.combine._targets import read_targets
 
 _BINS = 15
 
@@ -30,6 +37,45 @@ class Samples(NamedTuple):
         return float(self.weights @ terms / self.weights.sum())
 
 
+def labels_of(X: InputLike, y: MatrixLike | None, *, classify: bool, whom: str) -> MatrixLike:
+    """`y`, or else the targets in a Dataset."""
+    if y is not None:
+        return y
+    if not isinstance(X, Dataset):
+        raise TypeError(f"y is missing. Call {whom}(estimator, X, y), with the rows' targets.")
+    return read_data(X, None, classify=classify, whom=whom).labels
+
+
+def read_rows(
+    predictions: MemberPredictions,
+    y: MatrixLike,
+    sample_weight: ArrayLike | None,
+    groups: ArrayLike | None = None,
+    *,
+    whom: str,
+) -> tuple[Data, Samples]:
+    """Validate the arguments. Return them as `Data` for splitting, and as `Samples` for scoring."""
+    n_rows, _, n_outputs = predictions.members.shape
+    rows, regress = np.zeros((n_rows, 1)), predictions.task == "regression"
+    data = read_data(rows, y if regress else rows, sample_weight, groups, classify=False, whom=whom)
+    if not regress and (found := read_targets(y, None, Table(rows, None, None), whom)):
+        task = "multilabel" if found.is_indicator else "multiclass"
+        data = replace(data, task=task, labels=found.values, y=found.values)  # type: ignore[arg-type]
+    if data.task != predictions.task or data.y.shape[1:] not in ((), (n_outputs,)):
+        raise ValueError(
+            f"y has shape {data.labels.shape}, but the members predict a {predictions.task} target "
+            f"with {n_outputs} outputs. Give y in the form that they were fitted on."
+        )
+    targets = (
+        predictions.codes(data.y, "y holds") if data.y.ndim == 1 else data.y.astype(np.float64)
+    )
+    weights = np.ones(n_rows) if data.weights is None else data.weights
+    codes = np.arange(n_rows) if groups is None else np.unique(groups, return_inverse=True)[1]
+    precision = np.float64 if predictions.mean is None else predictions.values.dtype
+    eps = float(np.finfo(precision).eps)
+    return data, Samples(targets, weights / weights[weights > 0].mean(), codes, eps)
+
+
 def answered(prediction: Prediction, samples: Samples) -> np.ndarray:
     """A mask of the rows that have positive weight, and on which the model does not abstain."""
     present = prediction.decided is not None or ~np.isnan(prediction.values).all(axis=1)
@@ -37,10 +83,8 @@ def answered(prediction: Prediction, samples: Samples) -> np.ndarray:
 
 
 def _accuracy(prediction: Prediction, samples: Samples) -> np.ndarray:
-    values, decided, _ = prediction
-    if samples.y.ndim == 2:
-        return 1.0 * ((values > 0.5 if decided is None else decided) == samples.y).all(axis=1)
-    return 1.0 * ((values.argmax(axis=1) if decided is None else decided) == samples.y)
+    right = prediction.decisions(multilabel=samples.y.ndim == 2) == samples.y
+    return 1.0 * (right.all(axis=1) if right.ndim == 2 else right)
 
 
 def _log_loss(prediction: Prediction, samples: Samples) -> np.ndarray:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,24 +11,31 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 
 from skens._compare._candidates import BASELINE, ENSEMBLE, Evaluation, read_combiners
-from skens._compare._members import MemberPredictions, from_estimator, from_members, from_table
-from skens._compare._metrics import Samples, answered, interval, metrics_for
-from skens._compare._rows import labels_of, read_rows
+from skens._compare._members import (
+    MemberPredictions,
+    Params,
+    from_estimator,
+    from_members,
+    from_table,
+    with_warnings,
+)
+from skens._compare._metrics import Samples, answered, interval, labels_of, metrics_for, read_rows
 from skens._compare._source import Prediction, take_apart
 from skens._utils._checks import check_n_jobs, is_number
 from skens._utils._seeds import draw_seeds
-from skens._utils._typing import ArrayLike, MatrixLike, RandomStateLike
+from skens._utils._typing import ArrayLike, InputLike, MatrixLike, RandomStateLike
 from skens._utils._warnings import warn
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError, Relations
 from skens.combine._targets import warn_if_reordered
+from skens.ensemble._folds import CVLike
 
 _PARTS = ("diff", "diff_low", "diff_high")
 
 
 def compare(
-    estimator: Any,
-    X: Any = None,
+    estimator: BaseEstimator | MatrixLike | Mapping[Hashable, MatrixLike],
+    X: InputLike | None = None,
     y: MatrixLike | None = None,
     *,
     combiners: Sequence[BaseEstimator] | Mapping[str, BaseEstimator] | None = None,
@@ -38,7 +43,7 @@ def compare(
     kernel: Relations = None,
     classes: ArrayLike | None = None,
     member_sizes: int | Sequence[int] | None = None,
-    cv: Any = 5,
+    cv: CVLike = 5,
     sample_weight: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     confidence_level: float = 0.95,
@@ -127,19 +132,16 @@ def compare(
     data, samples = read_rows(predictions, y, sample_weight, groups, whom="compare")
     if predictions.task == "multilabel" and predictions.ensemble is None:
         _warn_if_one_hot(predictions, samples)
-    rows = (
-        {}
-        if predictions.ensemble is None
-        else {ENSEMBLE: ("ensemble", predictions.aligned(predictions.ensemble))}
-    )
+    rows = {}
     if predictions.table is not None:
         y = y if data.task == "multilabel" and hasattr(y, "iloc") else data.labels
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            found = Evaluation(predictions, data, samples, y, cv, seed, n_jobs).run(named)
-        for message in {str(warning.message): warning.message for warning in caught}.values():
-            warn(message)  # once, however many combiners gave it
-        rows = {name: ("combiner", each) for name, each in found.items()} | rows
+        evaluation = Evaluation(predictions, data, samples, y, cv, seed, n_jobs)
+        found, caught = with_warnings(evaluation.run, named)
+        for warning in {str(warning): warning for warning in caught}.values():
+            warn(warning)  # once, however many combiners gave it
+        rows = {name: ("combiner", each) for name, each in found.items()}
+    if predictions.ensemble is not None:
+        rows[ENSEMBLE] = "ensemble", predictions.aligned(predictions.ensemble)
     kind = "stage" if predictions.table is None else "member"
     members = {
         f"{name} ({kind})" if name in rows else name: (kind, Prediction(predictions.members[:, at]))
@@ -151,8 +153,8 @@ def compare(
 
 
 def _parse_call(
-    estimator: Any, X: Any, y: Any, *, combines: bool
-) -> tuple[Callable[..., MemberPredictions], Any]:
+    estimator: BaseEstimator, X: InputLike | None, y: MatrixLike | None, *, combines: bool
+) -> tuple[Callable[..., MemberPredictions], MatrixLike]:
     """For either form of the call: a function that gets the predictions, and `y`."""
     if isinstance(estimator, BaseEstimator | type):
         source = take_apart(estimator)
@@ -191,20 +193,17 @@ def _warn_if_one_hot(predictions: MemberPredictions, samples: Samples) -> None:
 
 
 def _read_table(
-    read: Callable[..., MemberPredictions], stated: dict[str, Any], combiners: dict[str, Any]
+    read: Callable[..., MemberPredictions], stated: Params, combiners: dict[str, BaseEstimator]
 ) -> MemberPredictions:
     """Read the table as stated; if it can't be, as the first combiner that says how."""
-    stated = {name: value for name, value in stated.items() if value is not None}
+    given = {name: value for name, value in stated.items() if value is not None}
     try:
-        return read(**stated)
+        return read(**given)
     except ValueError as error:
         for each in combiners.values():
-            names = ("cost", "kernel", "classes", "member_sizes") * isinstance(each, BaseCombiner)
-            params = {
-                name: getattr(each, name) for name in names if getattr(each, name) is not None
-            }
-            if set(params) - set(stated):
-                return read(**{**params, **stated})
+            unstated = stated.keys() - given if isinstance(each, BaseCombiner) else ()
+            if added := {k: value for k in unstated if (value := getattr(each, k)) is not None}:
+                return read(**added, **given)
         if isinstance(error, MissingCostError):
             raise ValueError(
                 f"{error} For the report, pass the cost as compare(..., cost=cost), or give it a "
@@ -223,12 +222,9 @@ def _tabulate(
     metrics, records = metrics_for(task), []
     for kind, prediction in rows.values():
         kept = answered(prediction, samples)
-        record: dict[str, Any] = {"kind": kind, "n_rows": kept.sum()}
-        model, base, subset = (
-            prediction.take(kept),
-            rows[baseline][1].take(kept),
-            samples.take(kept),
-        )
+        record: dict[str, object] = {"kind": kind, "n_rows": kept.sum()}
+        model, base = prediction.take(kept), rows[baseline][1].take(kept)
+        subset = samples.take(kept)
         same = np.allclose(model.values, base.values, rtol=1e-5, atol=1e-30)
         for name, metric in metrics.items() if kept.any() else ():
             terms = metric(model, subset)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,18 +32,20 @@ class Prediction(NamedTuple):
         decided = None if self.decided is None else self.decided[rows]
         return Prediction(self.values[rows], decided, self.classes)
 
+    def decisions(self, *, multilabel: bool) -> np.ndarray:
+        """The predicted labels: an indicator matrix, or else positions among the classes."""
+        if self.decided is not None:
+            return self.decided
+        return self.values > 0.5 if multilabel else self.values.argmax(axis=1)
+
 
 class Source(NamedTuple):
     """A fitted estimator, split into the steps before and after its members' table."""
 
     before: list[BaseEstimator]  # the steps that lead to the ensemble, or else to the table
-    ensemble: Any  # a BaseEnsemble; None if the table is made in some other way
-    after: list[
-        BaseEstimator
-    ]  # the steps from the table to the prediction; none if the ensemble predicts
-    wrapper: BaseEstimator | None = (
-        None  # the estimator, if a wrapper changes what those steps predict
-    )
+    ensemble: BaseEstimator  # None if the table is made in some other way
+    after: list[BaseEstimator]  # the steps from the table on; none if the ensemble predicts
+    wrapper: BaseEstimator | None = None  # the estimator, if it changes what those steps predict
     targets: tuple[BaseEstimator, ...] = ()  # the transformers that y went through, innermost first
 
     @property
@@ -57,7 +59,7 @@ class Source(NamedTuple):
         return self.ensemble is None or is_classifier(self.ensemble)
 
     @property
-    def combiner(self) -> Any:
+    def combiner(self) -> BaseCombiner | None:
         """The skens combiner that reads the table, or None."""
         if self.after:
             step = self.after[0]

@@ -11,20 +11,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from skens._compare._metrics import Samples
+from skens.combine._targets import stratified_folds
 
 _C_GRID = np.logspace(-2, 3, 6)  # from the strongest penalty on
 _FOLDS = 3
 _FLOOR = 1e-4
 
 Scale = Callable[[np.ndarray], np.ndarray]
-
-
-def assign_folds(y: np.ndarray, count: int, rng: np.random.RandomState) -> np.ndarray:
-    """A random fold for each row, stratified even for classes with fewer rows than folds."""
-    order = rng.permutation(len(y))
-    if y.ndim == 1:
-        order = order[np.argsort(y[order], kind="stable")]
-    return np.argsort(order) % count
 
 
 def stacker_predict(
@@ -38,9 +31,8 @@ def stacker_predict(
     for at, y in enumerate(samples.y.T):
         X, X_test = train[..., at], test[..., at]
         if task == "regression":
-            columns.append(
-                LinearRegression(positive=True).fit(X, y, samples.weights).predict(X_test)
-            )
+            model = LinearRegression(positive=True).fit(X, y, samples.weights)
+            columns.append(model.predict(X_test))
         else:
             X, X_test = (np.stack([1 - p, p], axis=2) for p in (X, X_test))
             label = samples._replace(y=y.astype(int))
@@ -58,10 +50,12 @@ def _logistic(
     train: np.ndarray, samples: Samples, test: np.ndarray, log: Scale, rng: np.random.RandomState
 ) -> np.ndarray:
     """Inner folds choose the penalty, and between the probabilities and their logarithms."""
-    folds = assign_folds(samples.y, _FOLDS, rng)
+    rows = np.arange(len(train))
+    folds = stratified_folds(samples.y, _FOLDS, rng.permutation(len(rows)))
+    parts = [np.isin(rows, fold) for fold in folds]
     if (np.bincount(samples.groups) > 1).any():
-        folds = np.unique(samples.groups, return_inverse=True)[1] % _FOLDS
-    parts = [folds == fold for fold in np.unique(folds)]
+        fold_of_row = np.unique(samples.groups, return_inverse=True)[1] % _FOLDS
+        parts = [fold_of_row == fold for fold in np.unique(fold_of_row)]
     best: tuple[float, Scale, float] = np.inf, log, 1.0
     for scale in (log, np.asarray) if len(parts) > 1 else ():
         models, previous = [LogisticRegression(warm_start=True) for _ in parts], np.inf

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import sparse
 
@@ -25,7 +23,7 @@ from skens.transport._inputs import check_room
 from skens.transport._sparse import ENTRY_BYTES, as_csr
 
 
-def from_cooccurrence(Y: Any, labels: Labels | None = None) -> Cost:
+def from_cooccurrence(Y: MatrixLike, labels: Labels | None = None) -> Cost:
     """Build a cost that is low between labels that occur together.
 
     The cost is 1 - n(a, b) / sqrt(n(a) n(b)), where n counts the rows with those labels: 0 from a
@@ -48,20 +46,20 @@ def from_cooccurrence(Y: Any, labels: Labels | None = None) -> Cost:
     ship  0.5   0.0   1.0
     tree  1.0   1.0   0.0
     """
-    names = Y.columns if is_frame(Y) else None
-    if not sparse.issparse(Y):
-        Y, _ = labelled_rows("Y", Y if names is None else Y.reset_index(drop=True), None, "labels")
-    Y = as_csr("Y", Y)
-    if len(invalid := Y.data[(Y.data != 0) & (Y.data != 1)]):
+    names = None
+    if is_frame(Y):
+        names, Y = Y.columns, Y.reset_index(drop=True)
+    marks = as_csr("Y", Y if sparse.issparse(Y) else labelled_rows("Y", Y, None, "labels")[0])
+    if len(invalid := marks.data[(marks.data != 0) & (marks.data != 1)]):
         raise ValueError(f"Y holds {invalid[0]:.4g}. Give 1 where a row has a label, and else 0.")
-    pairs = min(int(np.square(Y.sum(axis=1)).sum()), Y.shape[1] ** 2)
+    pairs = min(int(np.square(marks.sum(axis=1)).sum()), marks.shape[1] ** 2)
     what = f"A cost of up to {pairs:,} pairs of labels"
     check_fits(ENTRY_BYTES * pairs, None, what, "Drop rare labels, or rows with very many.")
-    unused = sparse.diags((Y.sum(axis=0) == 0).astype(np.float64))
-    both = sparse.coo_array(Y.T @ Y + unused)
+    unused = sparse.diags((marks.sum(axis=0) == 0).astype(np.float64))
+    both = sparse.coo_array(marks.T @ marks + unused)
     counts = both.diagonal()
     both.data = 1 - both.data / np.sqrt(counts[both.row] * counts[both.col])
-    return Cost(both, pick_labels(names, labels, "labels", Y.shape[1]), fill=1.0)._compact()
+    return Cost(both, pick_labels(names, labels, "labels", marks.shape[1]), fill=1.0)._compact()
 
 
 def from_confusion(

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from abc import ABC, abstractmethod
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -32,7 +31,6 @@ from skens.transport._inputs import (
     as_similarities,
     check_room,
     check_similarities,
-    warn_if_rows_sum_to_one,
     warn_if_swapped,
 )
 from skens.transport._sparse import as_csr, as_floor, as_sparse_cost
@@ -44,13 +42,14 @@ _MAX_DENSITY = 0.25  # above this density, dense products are faster at any size
 _BLOCK_ENTRIES = 2**20  # maximum size of a temporary array
 
 
-class Labelled(ABC):
+class Labelled:
     """An immutable dense or sparse matrix with row and column labels."""
 
     _values: Array  # a NumPy array or a SciPy CSR array
-    labels: Any  # an array, or None if the matrix is aligned by position
-    targets: Any  # likewise
+    labels: Array  # an array, or None if the matrix is aligned by position
+    targets: Array  # likewise
     _rest: float  # the value of the entries that a sparse matrix doesn't store
+    _adds_rest = False  # whether it is added to the stored entries too
     _in_column_order = False  # whether a member's unnamed columns are known to follow the rows
 
     def _set_labels(self, given: MatrixLike, labels: Labels | None, targets: Labels | None) -> None:
@@ -67,15 +66,11 @@ class Labelled(ABC):
     def _warn_if_swapped(self, name: str) -> None:
         if self.is_sparse and (name == "kernel" or self._values.nnz <= self.shape[0]):
             return
-        if self.labels is None:
-            warn_if_swapped(name, self._values)
-            return
-        columns = {str(target): i for i, target in enumerate(self.targets.tolist())}
-        self_columns = [columns.get(str(label), -1) for label in self.labels.tolist()]
-        if min(self_columns) >= 0:
-            warn_if_swapped(name, self._values, np.array(self_columns))
-        else:
-            warn_if_rows_sum_to_one(name, self._values)
+        self_columns = None
+        if self.labels is not None:
+            columns = {str(target): i for i, target in enumerate(self.targets.tolist())}
+            self_columns = np.array([columns.get(str(x), -1) for x in self.labels.tolist()])
+        warn_if_swapped(name, self._values, self_columns)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -93,7 +88,9 @@ class Labelled(ABC):
         if not self.is_sparse:
             return self._values.copy()
         values, stored = np.full(self.shape, self._rest), self._values.tocoo()
-        values[stored.row, stored.col] = self._decode_stored(stored.data)
+        values[stored.row, stored.col] = (
+            stored.data + self._rest if self._adds_rest else stored.data
+        )
         return values
 
     def to_frame(self) -> pd.DataFrame:
@@ -137,10 +134,6 @@ class Labelled(ABC):
         if self.is_sparse and (size <= _SMALL_SIZE or self._values.nnz > _MAX_DENSITY * size):
             self._values = self.to_numpy()
         return self
-
-    @abstractmethod
-    def _decode_stored(self, stored: np.ndarray) -> np.ndarray:
-        """Convert a sparse matrix's stored values to the entries that they represent."""
 
     def __sklearn_clone__(self: Self) -> Self:
         return self
@@ -214,9 +207,6 @@ class Cost(Labelled):
             return SparseKernel.from_cost(self._values, reg, self._rest)
         return kernel_of_cost(self._values, reg, balanced=balanced)
 
-    def _decode_stored(self, stored: np.ndarray) -> np.ndarray:
-        return stored
-
     def _least(self) -> np.ndarray:
         """Return the smallest cost in each row."""
         return self._row_minima(self._values.data) if self.is_sparse else self._values.min(axis=1)
@@ -283,6 +273,8 @@ class Similarity(Labelled):
     labels, targets : ndarray or None
     """
 
+    _adds_rest = True
+
     def __init__(
         self,
         values: MatrixLike,
@@ -308,9 +300,6 @@ class Similarity(Labelled):
         if self.is_sparse:
             return SparseKernel(self._values, self._rest)
         return DenseKernel._of(self._values, None)
-
-    def _decode_stored(self, stored: np.ndarray) -> np.ndarray:
-        return stored + self._rest
 
 
 class AttributeTable(Similarity):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -12,12 +12,12 @@ from scipy import sparse
 
 from skens._utils._checks import ID_NAME, is_number, preview, suggestion
 from skens._utils._checks import is_pandas_frame as is_frame
-from skens._utils._typing import Labels
+from skens._utils._typing import ArrayLike, Labels, MatrixLike
 from skens.transport._arrays import to_numpy
 from skens.transport._inputs import as_numbers, check_room
 
 
-def is_group(value: object) -> bool:
+def is_group(value: object) -> TypeGuard[Iterable[Any]]:
     """Return whether `value` is a collection of labels rather than a single label."""
     return np.iterable(value) and not isinstance(value, str | bytes)
 
@@ -27,20 +27,20 @@ def is_missing(value: object) -> bool:
     return value is None or not isinstance(same := value == value, bool | np.bool_) or not same
 
 
-def as_label_list(name: str, value: Any) -> list[Any]:
+def as_label_list(name: str, value: object) -> list[Hashable]:
     """Return one label or a collection of labels as a list, without missing values."""
     value = value.tolist() if hasattr(value, "tolist") else value
     given = _check_hashable(name, list(value) if is_group(value) else [value])
     return [each for each in given if not is_missing(each)]
 
 
-def _check_hashable(name: str, labels: list[Any]) -> list[Any]:
+def _check_hashable(name: str, labels: list[Hashable]) -> list[Hashable]:
     if bad := [label for label in labels if not isinstance(label, Hashable)]:
         raise TypeError(f"{name} holds {bad[0]!r:.60} in place of a label. Give text or numbers.")
     return labels
 
 
-def in_sorted_order(labels: Iterable[Any]) -> list[Any]:
+def in_sorted_order(labels: Iterable[Hashable]) -> list[Hashable]:
     """Sort labels, with numbers before strings."""
     return sorted(labels, key=lambda label: (isinstance(label, str), label))
 
@@ -82,7 +82,7 @@ def check_ordered(name: str, labels: object) -> None:
         raise TypeError(f"{name} is a set, which has no order. Give a list.")
 
 
-def as_labels(name: str, labels: Any, count: int | None = None) -> np.ndarray:
+def as_labels(name: str, labels: Labels, count: int | None = None) -> np.ndarray:
     """Validate distinct labels, and return them as an array that preserves their types."""
     given = labels.tolist() if hasattr(labels, "tolist") else labels
     if not (given := _check_hashable(name, list(given)) if is_group(given) else []):
@@ -102,10 +102,10 @@ def as_labels(name: str, labels: Any, count: int | None = None) -> np.ndarray:
     return np.fromiter(given, dtype=object, count=len(given))
 
 
-def in_natural_order(labels: Iterable[Any]) -> list[Any]:
+def in_natural_order(labels: Iterable[Hashable]) -> list[Hashable]:
     """Deduplicate labels in order of appearance. Integers are sorted, since they are positions."""
     labels = list(dict.fromkeys(labels))
-    return sorted(labels) if all(is_number(x, integer=True) for x in labels) else labels
+    return in_sorted_order(labels) if all(is_number(x, integer=True) for x in labels) else labels
 
 
 def locate(
@@ -122,7 +122,7 @@ def locate(
 
 
 def labelled_rows(
-    name: str, table: Any, labels: Labels | None, labels_name: str
+    name: str, table: MatrixLike | Mapping[Any, ArrayLike], labels: Labels | None, labels_name: str
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a finite matrix and its row labels, from an array, DataFrame or dict of rows."""
     index = None
@@ -130,7 +130,7 @@ def labelled_rows(
         check_frame(name, table)
         index = table.index
     elif hasattr(table, "items") and not sparse.issparse(table):
-        index, table = list(dict(table)), [as_dense(name, row) for _, row in table.items()]
+        index, table = list(dict(table.items())), [as_dense(name, row) for _, row in table.items()]
     values = as_dense(name, table)
     if values.ndim != 2 or 0 in values.shape:
         raise ValueError(f"{name} has shape {values.shape}. Give a matrix with a row per label.")
@@ -154,9 +154,9 @@ def pick_labels(
     return None if labels is None else as_labels(name, labels, count)
 
 
-def as_dense(name: str, values: Any) -> np.ndarray:
+def as_dense(name: str, values: MatrixLike) -> np.ndarray:
     """Convert dense or sparse numbers to a float array."""
-    if sparse.issparse(values):
+    if isinstance(values, sparse.sparray | sparse.spmatrix):
         if len(values.shape) == 2:
             check_room(values.shape, 8, name)
         values = values.toarray()

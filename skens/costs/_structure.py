@@ -5,10 +5,11 @@ from __future__ import annotations
 import graphlib
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from skens._utils._checks import check_positive, preview
@@ -27,10 +28,15 @@ from skens.costs._names import (
 )
 from skens.transport._sparse import ENTRY_BYTES, as_csr
 
+#: From each node to related ones, or else groups or paths of nodes.
+_Nodes: TypeAlias = Mapping[Any, object] | Iterable[Iterable[Hashable]]
+
 _MAX_ENTRIES = 2**27
 
 
-def from_mapping(mapping: Mapping[Any, Any], targets: Labels | None = None) -> Cost:
+def from_mapping(
+    mapping: Mapping[Any, Hashable | Iterable[Hashable]], targets: Labels | None = None
+) -> Cost:
     """Build a cost of 0 from each label to the targets that it covers, and 1 to the rest.
 
     Parameters
@@ -72,7 +78,7 @@ def from_mapping(mapping: Mapping[Any, Any], targets: Labels | None = None) -> C
 
 
 def from_hierarchy(
-    tree: Any, targets: Labels | None = None, *, max_height: int | None = None
+    tree: _Nodes | pd.DataFrame, targets: Labels | None = None, *, max_height: int | None = None
 ) -> Cost:
     """Build a cost from every node of a taxonomy to its leaves, for members at any level.
 
@@ -132,7 +138,9 @@ def from_hierarchy(
     return _level_cost(levels, nodes, targets, fill=float(top))
 
 
-def from_graph(graph: Any, labels: Labels | None = None, *, max_distance: int = 1) -> Cost:
+def from_graph(
+    graph: _Nodes | sparse.sparray, labels: Labels | None = None, *, max_distance: int = 1
+) -> Cost:
     """Build a cost that counts the steps between labels in a graph, such as one of synonyms.
 
     Mass can't move between labels that are further apart than `max_distance`.
@@ -158,7 +166,7 @@ def from_graph(graph: Any, labels: Labels | None = None, *, max_distance: int = 
     van    inf  1.0  0.0
     """
     check_positive("max_distance", max_distance, integer=True)
-    if sparse.issparse(graph):
+    if isinstance(graph, sparse.sparray | sparse.spmatrix):
         if graph.shape[0] != graph.shape[1]:
             raise ValueError(f"graph has shape {graph.shape}. Give a square adjacency matrix.")
         if np.isnan((links := as_csr("graph", graph)).data).any():
@@ -192,7 +200,7 @@ def _targets(targets: object) -> list[Hashable]:
     return as_label_list("mapping", targets)
 
 
-def _groups(graph: Any) -> list[Sequence[Hashable]]:
+def _groups(graph: object) -> list[Sequence[Hashable]]:
     if hasattr(graph, "nodes") and hasattr(graph, "edges"):
         return [*([node] for node in graph.nodes), *graph.edges()]
     if isinstance(graph, Mapping):
@@ -218,20 +226,20 @@ def _groups(graph: Any) -> list[Sequence[Hashable]]:
     return groups
 
 
-def _edges(tree: Any) -> Iterator[tuple[Hashable, Hashable]]:
+def _edges(tree: _Nodes | pd.DataFrame) -> Iterator[tuple[Hashable, Hashable]]:
     """Yield (parent, child) pairs. The parent of a root is None."""
     if hasattr(tree, "columns"):
-        tree = tree.to_numpy(dtype=object)
+        tree = np.asarray(tree, dtype=object)
     if hasattr(tree, "items") and not any(is_group(value) for _, value in tree.items()):
         yield from ((parent, child) for child, parent in tree.items())
     elif hasattr(tree, "items"):
-        yield from _nested_edges(None, dict(tree))
+        yield from _nested_edges(None, dict(tree.items()))
     elif is_group(tree) and all(map(is_group, paths := list(tree))):
         for path in paths:
             yield from itertools.pairwise([None, *as_label_list("tree", path)])
 
 
-def _nested_edges(parent: Hashable, below: Any) -> Iterator[tuple[Hashable, Hashable]]:
+def _nested_edges(parent: Hashable, below: object) -> Iterator[tuple[Hashable, Hashable]]:
     if isinstance(below, Mapping):
         for node, subtree in below.items():
             yield parent, node

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from skens._utils._checks import check_option, check_positive
 from skens._utils._memory import check_fits
-from skens._utils._typing import Labels, MatrixLike
+from skens._utils._typing import ArrayLike, Labels, MatrixLike
 from skens.costs._matrices import AttributeTable, Cost
 from skens.costs._names import is_frame, labelled_rows, pick_labels
 from skens.transport._arrays import full_precision
@@ -24,10 +24,10 @@ _BLOCK = 2**22  # distances computed at a time
 
 
 def from_embeddings(
-    embeddings: MatrixLike | Mapping[Any, Any],
+    embeddings: MatrixLike | Mapping[Any, ArrayLike],
     labels: Labels | None = None,
     *,
-    target_embeddings: MatrixLike | Mapping[Any, Any] | None = None,
+    target_embeddings: MatrixLike | Mapping[Any, ArrayLike] | None = None,
     targets: Labels | None = None,
     metric: str = "cosine",
     n_neighbors: int | str | None = "auto",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -19,8 +19,15 @@ _LONGER_WEIGHT = 0.1  # weight of a longer token, relative to an exact match of 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
+class _Tokenizer(Protocol):
+    def get_vocab(self) -> Mapping[str, int]: ...
+
+
+_Vocabulary: TypeAlias = _Tokenizer | Mapping[Any, int] | Iterable[str | bytes]
+
+
 def from_vocabularies(
-    source: Any, target: Any, *, shape: tuple[int, int] | None = None
+    source: _Vocabulary, target: _Vocabulary, *, shape: tuple[int, int] | None = None
 ) -> Similarity:
     """Map a language model's next token to another tokenizer's vocabulary, by prefix.
 
@@ -102,12 +109,12 @@ def _longest_prefixes(tokens: dict[int, bytes], others: dict[int, bytes]) -> lis
     return pairs
 
 
-def _tokens(name: str, vocabulary: Any) -> tuple[dict[int, bytes], int]:
+def _tokens(name: str, vocabulary: _Vocabulary) -> tuple[dict[int, bytes], int]:
     """Return the bytes of each non-special token by id, and the vocabulary size."""
     special = set(getattr(vocabulary, "all_special_ids", ()))
     given = vocabulary.get_vocab() if hasattr(vocabulary, "get_vocab") else vocabulary
     check_ordered(name, given)
-    tokens: dict[Any, Any] = {}
+    tokens: dict[int, str | bytes] = {}
     if isinstance(given, Mapping):
         if all(map(is_number, given.values())):
             tokens = {token_id: token for token, token_id in given.items()}

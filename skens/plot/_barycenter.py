@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 from torch.utils.data import Dataset, Subset
 
 from skens._compare._members import MemberPredictions, from_estimator
 from skens._compare._source import take_apart
-from skens._utils._checks import check_positive, is_number, preview, suggestion
+from skens._utils._checks import check_positive
 from skens._utils._docs import documented
 from skens._utils._typing import InputLike
 from skens.combine import ArithmeticCombiner, GeometricCombiner, WassersteinCombiner
-from skens.plot._common import PARTS, matplotlib
+from skens.combine._plans import check_row, plans_for_row
+from skens.plot._common import PARTS, check_choices, matplotlib
 from skens.plot._flow import draw
 
 if TYPE_CHECKING:
@@ -116,14 +117,14 @@ class BarycenterDisplay:
         predictions = from_estimator(source, _one_row(X, row))
         combiner, table, values = source.combiner, predictions.table, predictions.values
         given = None if combiner is None else combiner.weights
-        barycenter = combiner
-        if not isinstance(combiner, WassersteinCombiner):
+        if isinstance(combiner, WassersteinCombiner):
+            barycenter = combiner
+        else:
             barycenter = WassersteinCombiner(weights=given, **predictions.settings).fit(table)
-        mean = ArithmeticCombiner(weights=given, **predictions.mean_settings)
         combiners = {
             "barycenter": barycenter,
-            "arithmetic": clone(mean).fit(table),
-            "geometric": GeometricCombiner(**mean.get_params()).fit(table),
+            "arithmetic": ArithmeticCombiner(weights=given, **predictions.mean_settings).fit(table),
+            "geometric": GeometricCombiner(weights=given, **predictions.mean_settings).fit(table),
         }
         results = pd.DataFrame(
             {k: pd.Series(c._probabilities(values)[0], c.classes_) for k, c in combiners.items()}
@@ -131,7 +132,9 @@ class BarycenterDisplay:
         present = ~np.isnan(predictions.members[0, :, 0])
         weights = pd.Series(barycenter.weights_ * present, predictions.names)
         weights = weights[weights > 0] / weights.sum()
-        all_plans = dict(zip(weights.index, _transport_plans(barycenter, values), strict=True))
+        is_small = max(*barycenter.member_sizes_, len(barycenter.classes_)) <= _MAX_PLAN_LABELS
+        found = plans_for_row(barycenter, values[0], None if is_small else _MAX_PLAN_LABELS)
+        all_plans = dict(zip(weights.index, found.values(), strict=True))
         shown, plans = {}, {}
         for name in _choose_members(members, predictions, list(weights.index)):
             shown[name], labels = _member_probabilities(predictions, name, barycenter)
@@ -150,22 +153,11 @@ def _one_row(X: Any, row: int) -> InputLike:
     if isinstance(X, Mapping):
         return {key: _one_row(part, row) for key, part in X.items()}
     count = X.shape[0] if hasattr(X, "shape") else len(X)
-    if not (is_number(row, integer=True) and -count <= row < count):
-        raise ValueError(
-            f"row={row!r:.30} is not valid. Set row to a position from 0 to {count - 1}."
-        )
+    check_row(row, count)
     row = int(row) % count
     if isinstance(X, Dataset):
         return Subset(X, [row])
     return (X.tocsr() if sparse.issparse(X) else getattr(X, "iloc", X))[row : row + 1]
-
-
-def _transport_plans(barycenter: WassersteinCombiner, values: np.ndarray) -> list[pd.DataFrame]:
-    is_small = max(*barycenter.member_sizes_, len(barycenter.classes_)) <= _MAX_PLAN_LABELS
-    if (names := getattr(barycenter, "feature_names_in_", None)) is not None:
-        values = pd.DataFrame(values, columns=names)
-    plans = barycenter.transport_plans(values, top=None if is_small else _MAX_PLAN_LABELS)
-    return list(plans.values())
 
 
 def _member_probabilities(
@@ -184,13 +176,7 @@ def _choose_members(
 ) -> list[str]:
     """Validate the requested members, or pick diverse ones by farthest-point sampling."""
     if members is not None:
-        listed = list(map(str, members)) if isinstance(members, list | tuple) else [str(members)]
-        if unknown := [name for name in listed or [""] if name not in active]:
-            raise ValueError(
-                f"members={members!r} is not valid. List some of the members that contribute to "
-                f"this row, {preview(active, 12)}.{suggestion(unknown[0], active)}"
-            )
-        return listed
+        return check_choices("members", members, active, "the members that contribute to this row")
     values = predictions.members[0, [predictions.names.index(name) for name in active]]
     distances, picked = np.abs(values - values.mean(axis=0)).sum(axis=1), []
     for _ in active[:_MAX_MEMBERS]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from skens._utils._checks import preview, suggestion
 from skens._utils._extras import require
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ ax_ : matplotlib Axes
     The axes with the plot.
 figure_ : matplotlib Figure
     The figure that contains the axes.
-""",
+"""
 }
 
 
@@ -38,6 +39,17 @@ def get_axes(ax: Axes | None, size: tuple[float, float], **options: object) -> A
     if not isinstance(ax, matplotlib("axes").Axes):
         raise TypeError(f"ax={ax!r:.60} is not valid. Give one matplotlib Axes, or None.")
     return ax
+
+
+def check_choices(name: str, given: object, known: list[str], what: str) -> list[str]:
+    """Return one name or several as a list, after checking that all are among the `known`."""
+    listed = list(map(str, given if isinstance(given, list | tuple) else [given]))
+    if unknown := [each for each in listed or [""] if each not in known]:
+        raise ValueError(
+            f"{name}={given!r} is not valid. Choose from {what}, "
+            f"{preview(known, 12)}.{suggestion(unknown[0], known)}"
+        )
+    return listed
 
 
 def format_label(label: object) -> str:

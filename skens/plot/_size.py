@@ -13,14 +13,14 @@ from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.utils import Tags
 
 from skens._compare._members import MemberPredictions, from_estimator
-from skens._compare._metrics import answered, metrics_for
-from skens._compare._rows import labels_of, read_rows
+from skens._compare._metrics import answered, labels_of, metrics_for, read_rows
 from skens._compare._source import Prediction, Source, take_apart
 from skens._utils._checks import check_positive, preview, suggestion
 from skens._utils._docs import documented
 from skens._utils._seeds import draw_seeds
 from skens._utils._typing import ArrayLike, InputLike, RandomStateLike
 from skens.combine import ArithmeticCombiner
+from skens.combine._base import BaseCombiner
 from skens.ensemble._fusion import FusionClassifier
 from skens.ensemble._one_net import OneNet
 from skens.plot._common import COLORS, GREY, PARTS, get_axes, matplotlib, style_axes
@@ -215,11 +215,10 @@ class _Precomputed(BaseEstimator):
         return X
 
     def predict(self, X: np.ndarray) -> np.ndarray:
-        if self.predictions.task == "multiclass":
-            return self.classes_[X.argmax(axis=1) if self.decided is None else self.decided]
-        if self.predictions.task == "multilabel":
-            return (X > 0.5 if self.decided is None else self.decided).astype(int)
-        return X
+        if (task := self.predictions.task) == "regression":
+            return X
+        decisions = Prediction(X, self.decided).decisions(multilabel=task == "multilabel")
+        return decisions.astype(int) if task == "multilabel" else self.classes_[decisions]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -254,7 +253,7 @@ def _cumulative(
 
 
 def _cumulative_combined(
-    combiner: Any, predictions: MemberPredictions, order: Iterable[int]
+    combiner: BaseCombiner, predictions: MemberPredictions, order: Iterable[int]
 ) -> Iterator[Prediction]:
     table = np.full_like(predictions.values, np.nan)
     has_member = np.zeros(len(table), dtype=bool)

@@ -13,10 +13,19 @@ from skorch.history import History
 
 from skens._compare._source import take_apart
 from skens._training._foreign import unfrozen
-from skens._utils._checks import is_number, preview, suggestion
+from skens._utils._checks import is_number
 from skens._utils._docs import documented
 from skens.ensemble._one_net import OneNet
-from skens.plot._common import COLORS, GREY, PARTS, format_label, get_axes, matplotlib, style_axes
+from skens.plot._common import (
+    COLORS,
+    GREY,
+    PARTS,
+    check_choices,
+    format_label,
+    get_axes,
+    matplotlib,
+    style_axes,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -197,13 +206,7 @@ def _checked_keys(
     known = sorted({key for record in records for key in record if is_number(record[key])})
     if keys is None:
         return ["train_loss", *["valid_loss"] * ("valid_loss" in known)]
-    listed: list[Any] = list(keys) if isinstance(keys, list | tuple) else [keys]
-    if unknown := [key for key in listed or [None] if key not in known]:
-        raise ValueError(
-            f"keys={keys!r} is not valid. Choose from the histories' columns, "
-            f"{preview(known, 12)}.{suggestion(unknown[0], known)}"
-        )
-    return listed
+    return check_choices("keys", keys, known, "the histories' columns")
 
 
 def _step_rates(history: History) -> pd.Series:
@@ -214,12 +217,13 @@ def _step_rates(history: History) -> pd.Series:
 
 
 def _kept_at(
-    curves: dict[Any, pd.DataFrame], rates: dict[Any, pd.Series]
+    curves: dict[Hashable, pd.DataFrame], rates: dict[Hashable, pd.Series]
 ) -> dict[Hashable, float] | None:
     """Locate each snapshot at a minimum of the learning rate. None if the histories differ."""
     kept: dict[Hashable, float] = {}
-    for fold in {name[1:] if isinstance(name, tuple) else () for name in curves}:
-        names = [name for name in curves if not fold or name[1:] == fold]
+    folds = {name: name[1:] if isinstance(name, tuple) else () for name in curves}
+    for fold in set(folds.values()):
+        names = [name for name in curves if not fold or folds[name] == fold]
         last, ends = curves[names[-1]], np.array([len(curves[name]) for name in names], float)
         if not all(n in rates and curves[n].equals(last.iloc[: len(curves[n])]) for n in names):
             return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ def cost_or_kernel(cost: T, kernel: T) -> tuple[str, T]:
     return ("cost", cost) if kernel is None else ("kernel", kernel)
 
 
-def is_list_of_matrices(value: object) -> bool:
+def is_list_of_matrices(value: object) -> TypeGuard[Sequence[Array]]:
     """Return whether `value` holds one matrix per member, rather than being a nested list."""
 
     def is_row(item: object) -> bool:
@@ -54,7 +54,7 @@ def is_list_of_matrices(value: object) -> bool:
     return len(getattr(value, "shape", ())) == 3
 
 
-def one_per_member(name: str, given: Array, n_members: int) -> list[Array]:
+def one_per_member(name: str, given: object, n_members: int) -> list[Array]:
     """Return each member's matrix, from one for all members or a list of them."""
     matrices = list(given) if is_list_of_matrices(given) else [given] * n_members
     if len(matrices) != n_members:
@@ -177,32 +177,28 @@ def check_similarities(values: np.ndarray, floor: float = 0.0) -> None:
         )
 
 
-def warn_if_rows_sum_to_one(name: str, values: Array) -> bool:
-    """Warn if the rows of a cost are probability distributions, and return whether they are.
-
-    Rows of length two, or of only 0 and 1, are plausible costs and are accepted.
-    """
-    if name != "cost" or sparse.issparse(values) or values.shape[0] < 2 or values.shape[1] < 3:
+def _rows_sum_to_one(values: Array) -> bool:
+    """Return whether the rows are distributions, other than pairs or rows of only 0 and 1."""
+    if sparse.issparse(values) or values.shape[0] < 2 or values.shape[1] < 3:
         return False
-    values = to_numpy(values)
     if not (values[0].min() >= 0 and abs(values[0].sum() - 1) < 1e-4):  # the usual case
         return False
-    if found := bool(np.allclose(values.sum(axis=1), 1, atol=1e-4) and (values % 1).any()):
-        warn("cost looks like a matrix of similarities: each row sums to 1. Pass it as kernel=.")
-    return found
+    return bool(np.allclose(values.sum(axis=1), 1, atol=1e-4) and (values % 1).any())
 
 
 def warn_if_swapped(name: str, values: Array, self_columns: np.ndarray | None = None) -> None:
     """Warn if a "cost" looks like similarities, or a "kernel" like costs.
 
-    `self_columns` gives the column of each row's own label. The default is the diagonal.
+    `self_columns` gives the column of each row's own label, or -1. The default is the diagonal.
     """
-    if warn_if_rows_sum_to_one(name, values):
-        return
-    if min(values.shape) < 2 or (self_columns is None and values.shape[0] != values.shape[1]):
-        return
     values, rows = values if sparse.issparse(values) else to_numpy(values), range(values.shape[0])
-    self_columns = np.array(rows) if self_columns is None else self_columns
+    if name == "cost" and _rows_sum_to_one(values):
+        warn("cost looks like a matrix of similarities: each row sums to 1. Pass it as kernel=.")
+        return
+    if self_columns is None and values.shape[0] == values.shape[1]:
+        self_columns = np.array(rows)
+    if self_columns is None or self_columns.min() < 0 or min(values.shape) < 2:
+        return
     diagonal = values[np.array(rows), self_columns]
 
     def row(index: int) -> np.ndarray:

@@ -89,8 +89,8 @@ class Kernel(ABC):
         """Return the tensors behind K, which determine its device and whether gradients flow."""
         return []
 
-    def _prepared(self, like: Array) -> Kernel:
-        """Return a kernel for the repeated products of one solve, with arrays like `like`."""
+    def _prepared(self) -> Kernel:
+        """Return a kernel for the repeated products of one solve."""
         return self
 
     def __repr__(self) -> str:
@@ -145,7 +145,7 @@ class CachingKernel(Kernel):
     def _is_trainable(self) -> bool:
         return not self._for_one_solve and any(t.requires_grad for t in self._tensors())
 
-    def _prepared(self, like: Array) -> Kernel:
+    def _prepared(self) -> Kernel:
         if not self._is_trainable():
             return self
         kernel = copy.copy(self)

@@ -165,7 +165,7 @@ class PlainSinkhorn(Sinkhorn):
         """Return the state before the first iteration."""
         like = blocks[0].mass
         blocks = [
-            Block(b.kernel._prepared(like), b.mass if f is None else _power(b.mass, f), b.weights)
+            Block(b.kernel._prepared(), b.mass if f is None else _power(b.mass, f), b.weights)
             for b in blocks
         ]
         state, limits = cls(blocks, f, _initial_v(blocks, 1.0)), finfo(like)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from skens._utils._typing import Array
 from skens._utils._warnings import warn
@@ -33,15 +36,16 @@ from skens.transport._sinkhorn import (
     Sinkhorn,
     solve_small,
 )
-from skens.transport._threads import run_in_threads
 
 Progress: TypeAlias = Callable[[int], object] | None  # called with each number of finished rows
 
 _CACHE_BYTES = 2**21  # per array of a chunk, so that an iteration stays in the CPU cache
 _DEVICE_BYTES = 2**26  # the same for a GPU, which needs few, large kernel launches
 _MAX_THREADED_LABELS = 512  # with more, matrix products dominate, and BLAS threads those well
+_MAX_THREADS = 8  # with more, contention for the GIL cancels the gain
 _BALANCED_BELOW = 1e-10  # reg / reg_m; below this, the balanced limit is more accurate
 _CHECK_EVERY = 5  # iterations between convergence checks
+_blas_lock = threading.Lock()
 
 
 class _Rows(NamedTuple):
@@ -108,7 +112,7 @@ class Solver:
 
         starts = range(0, len(like), step)
         if isinstance(like, np.ndarray) and result.shape[1] <= _MAX_THREADED_LABELS:
-            run_in_threads(solve_from, starts)
+            _run_in_threads(solve_from, starts)
         else:
             for start in starts:
                 solve_from(start)
@@ -228,3 +232,31 @@ def _rows_last(histograms: Array, members: list[int], rows: slice) -> Array:
     if needs_grad(mass):  # near zero, the true gradient overflows
         mass = torch.where(mass > finfo(mass).tiny, mass, mass.detach())
     return mass.contiguous()
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _run_in_threads(work: Callable[[int], None], items: Sequence[int]) -> None:
+    """Call `work` on each item, in parallel where possible.
+
+    BLAS parallelizes only matrix products, and small ones poorly. One thread per chunk, with
+    single-threaded BLAS, also parallelizes the divisions and logarithms. The BLAS limit is global,
+    so only one caller at a time may set it; concurrent callers run sequentially.
+    """
+    if len(items) > 1 and _blas_lock.acquire(blocking=False):
+        try:
+            allowed = min((pool["num_threads"] for pool in _blas().info()), default=1)
+            if allowed > 1:
+                with (
+                    _blas().limit(limits=1),
+                    ThreadPoolExecutor(min(allowed, _MAX_THREADS)) as pool,
+                ):
+                    list(pool.map(work, items))
+                return
+        finally:
+            _blas_lock.release()
+    for item in items:
+        work(item)
