@@ -83,7 +83,7 @@ def per_member(name: str, given: Relations, members: Sequence[Member]) -> list[M
             )
         by_name = _by_key(name, given, known, "members")
         return [by_name.get(text) for text in _labels.keys(known)]
-    return one_per_member(name, given, len(members))
+    return one_per_member(name, given, len(members), "X holds")
 
 
 def check_axes(name: str, members: Sequence[Member]) -> None:

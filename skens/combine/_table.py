@@ -248,12 +248,13 @@ def read_masked(values: Array, kind: Kind) -> tuple[Array, Array, Array]:
     Returns the normalised rows, with a placeholder for those that are not present; a mask of the
     present rows; and a mask of the valid ones, which are present or abstain.
     """
-    nx, sums = backend_of(values), _row_sums(values)
-    present = (values >= 0).all(-1) & (sums < np.inf)
+    nx = backend_of(values)
     if kind == "independent":
-        present = present & (values <= _MAX_SCORE).all(-1)
+        present = ((values >= 0) & (values <= _MAX_SCORE)).all(-1)
         proba = nx.where(present[..., None], values, 0.5)
     else:
+        sums = _row_sums(values)
+        present = (values >= 0).all(-1) & (sums < np.inf)
         if kind == "distribution":
             present = present & (abs(sums - 1) <= _MAX_SUM_ERROR)
         proba = nx.where((present & (sums > 0))[..., None], values, 0.5)

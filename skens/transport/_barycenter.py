@@ -186,7 +186,7 @@ def _kernels(
         warn_idle_reg(reg)
     kernels = map_distinct(
         lambda matrix: _as_kernel(name, matrix, reg, balanced=balanced),
-        one_per_member(name, given, len(members)),
+        one_per_member(name, given, len(members), "there are"),
     )
     for index, (each, masses) in enumerate(zip(kernels, members, strict=True)):
         if each.shape != (masses.shape[1], kernels[0].shape[1]):

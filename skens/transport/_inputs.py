@@ -54,12 +54,12 @@ def is_list_of_matrices(value: object) -> TypeGuard[Sequence[Array]]:
     return len(getattr(value, "shape", ())) == 3
 
 
-def one_per_member(name: str, given: object, n_members: int) -> list[Array]:
-    """Return each member's matrix, from one for all members or a list of them."""
+def one_per_member(name: str, given: object, n_members: int, holder: str) -> list[Array]:
+    """Return each member's matrix, from one for all or a list. `holder` is for the error."""
     matrices = list(given) if is_list_of_matrices(given) else [given] * n_members
     if len(matrices) != n_members:
         raise ValueError(
-            f"{name} has {len(matrices)} matrices, but there are {n_members} members. Give one "
+            f"{name} has {len(matrices)} matrices, but {holder} {n_members} members. Give one "
             "matrix for all members, or one each."
         )
     return matrices
