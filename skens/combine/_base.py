@@ -17,6 +17,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from skens._export import to_torch
 from skens._utils._bar import rows_bar
 from skens._utils._checks import (
     check_option,
@@ -38,6 +39,7 @@ from skens.combine._plans import check_row, plans_for_row
 from skens.combine._pooling import Combined, Pooling, fill_columns
 from skens.combine._table import Blocks, Chunk, Reader, as_blocks, as_table
 from skens.combine._targets import read_targets, warn_if_reordered
+from skens.combine._torch import combiner_module
 from skens.transport import Kernel
 from skens.transport._arrays import as_float, as_type, empty, full_precision, to_numpy
 from skens.transport._inputs import cost_or_kernel, map_distinct
@@ -247,8 +249,6 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
         torch.nn.Module
             A copy. It takes the members' table as a tensor, and gives what `predict_proba` gives.
         """
-        from skens._export import to_torch
-
         return to_torch(self)
 
     def get_feature_names_out(self, input_features: Labels | None = None) -> np.ndarray:
@@ -321,8 +321,6 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
 
     def _torch_steps(self, method: str) -> list[torch.nn.Module]:
         """Modules that compute `transform`, or `predict_proba` if `method` is "predict"."""
-        from skens.combine._torch import combiner_module
-
         return [combiner_module(self, probabilities=method == "predict")]
 
     def _checked(self, X: MatrixLike | torch.Tensor) -> Array:

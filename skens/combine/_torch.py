@@ -18,7 +18,6 @@ from skens._utils._checks import first_line
 from skens._utils._typing import Array
 from skens.combine._pooling import Pooling
 from skens.combine._table import Blocks, read_masked
-from skens.transport._arrays import backend_of
 from skens.transport._inputs import distinct
 
 _NOT_EXPORTED = ("transform", "_transform", "_probabilities", "_checked", "_reader", "_collect")
@@ -76,7 +75,6 @@ class CombinerModule(Part):
         vars(light).update(dict.fromkeys(unused), kernels_=self.kernel_index)
         methods = copy.deepcopy(light)._pooling()
         self.pool, self.override = methods.pool, methods.override
-        backend_of(self.weights)  # POT makes its backend once, which must not be under a tracer
 
     def forward(self, table: torch.Tensor) -> torch.Tensor:
         """The scores, for a table of shape (rows, columns) or (rows, members, labels)."""
