@@ -41,7 +41,7 @@ CALLS = {
     "cost": lambda: WassersteinCombiner(cost=huge).fit(table(1, N)),
     "kernel": lambda: ArithmeticCombiner(kernel=huge).fit(table(1, N)),
     "kernel of a cost": lambda: WassersteinCombiner(cost=large).fit(table(1, 6000).astype(float)),
-    "carrier of a cost": lambda: ArithmeticCombiner(cost=large).fit(table(1, 6000)),
+    "kernel of a mean": lambda: ArithmeticCombiner(cost=large).fit(table(1, 6000)),
     "product": lambda: large.to_kernel(1).apply(np.ones((6000, 1))),
     "barycenter": lambda: barycenter(np.ones((1, 2, N)), huge, reg=1),
     "DenseKernel": lambda: DenseKernel(huge),
