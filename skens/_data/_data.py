@@ -45,12 +45,22 @@ class Data:
         """The number of classes, labels or targets."""
         return self.y.shape[1] if self.classes is None else len(self.classes)
 
+    def nonzero_rows(self, rows: np.ndarray | None = None) -> np.ndarray:
+        """Return those of `rows`, by default of all rows, whose sample weight is above zero."""
+        rows = np.arange(len(self)) if rows is None else rows
+        return rows if self.weights is None else rows[self.weights[rows] > 0]
+
+    def spaced_rows(self, count: int) -> np.ndarray:
+        """Return up to `count` evenly spaced rows of non-zero weight."""
+        rows = self.nonzero_rows()
+        return rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)]
+
     def table_encoder(self) -> TableEncoder:
         """Return the column encoder, which is fitted once, on the rows of non-zero weight."""
         if self.inputs.encoder is None:
-            weights = self.weights
-            rows = None if weights is None or weights.all() else np.flatnonzero(weights)
-            self.inputs.encoder = TableEncoder().fit(self.inputs.subset(rows))
+            rows = self.nonzero_rows()
+            X = self.inputs.subset(rows if len(rows) < len(self) else None)
+            self.inputs.encoder = TableEncoder().fit(X)
         return self.inputs.encoder
 
     def with_classes(self, classes: ArrayLike | None) -> Data:
@@ -72,20 +82,17 @@ class Data:
         balanced = isinstance(class_weight, str) and class_weight == "balanced"
         if self.task == "multilabel" and (balanced or isinstance(class_weight, list)):
             factors = compute_sample_weight(class_weight, self.labels)
-        elif self.task == "multiclass" and (balanced or isinstance(class_weight, dict)):
-            seen, codes = np.unique(self.labels, return_inverse=True)
-            if isinstance(class_weight, dict):
-                known = dict.fromkeys(np.asarray(self.classes).tolist())
-                if unknown := [label for label in class_weight if label not in known]:
-                    raise ValueError(
-                        f"class_weight has the keys {preview(unknown)}, but the labels are "
-                        f"{preview(known)}. Use those."
-                    )
-                factors = np.array([class_weight.get(label, 1.0) for label in seen.tolist()])[codes]
-            else:
-                totals = np.bincount(codes, self.weights)
-                present = totals[totals > 0]
-                factors = (present.mean() / np.where(totals > 0, totals, np.inf))[codes]
+        elif self.task == "multiclass" and balanced:
+            totals = np.bincount(self.y, self.weights)
+            factors = (totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf))[self.y]
+        elif self.task == "multiclass" and isinstance(class_weight, dict):
+            known = dict.fromkeys(np.asarray(self.classes).tolist())
+            if unknown := [label for label in class_weight if label not in known]:
+                raise ValueError(
+                    f"class_weight has the keys {preview(unknown)}, but the labels are "
+                    f"{preview(known)}. Use those."
+                )
+            factors = np.array([class_weight.get(label, 1.0) for label in known])[self.y]
         else:
             raise ValueError(
                 f"class_weight={class_weight!r} is not valid. Set it to 'balanced' or a dict from "

@@ -10,7 +10,7 @@ from skens._data._data import Data
 from skens._utils._seeds import derive
 
 N_FOLDS = 10
-LEAST_ROWS = 100  # with fewer, the validation loss is too noisy for early stopping
+MIN_ROWS = 100  # with fewer, the validation loss is too noisy for early stopping
 
 
 class Fold(NamedTuple):
@@ -22,8 +22,8 @@ class Fold(NamedTuple):
 
 def split_off(data: Data, rows: np.ndarray, fold: Fold) -> tuple[np.ndarray, np.ndarray] | None:
     """Split `rows` into training and validation rows, or return None if they are too few."""
-    rows = rows if data.weights is None else rows[data.weights[rows] > 0]
-    if len(rows) < LEAST_ROWS:
+    rows = data.nonzero_rows(rows)
+    if len(rows) < MIN_ROWS:
         return None
     repeat, number = divmod(fold.number, N_FOLDS)
     rng = np.random.default_rng(derive(fold.seed, repeat))

@@ -81,11 +81,6 @@ class Inputs:
             isinstance(self.source, np.ndarray) and self.source.ndim == 2
         )
 
-    @property
-    def is_numeric_array(self) -> bool:
-        """Whether X is a dense array of numbers."""
-        return isinstance(self.source, np.ndarray) and self.source.dtype.kind in "biuf"
-
     def for_net(self, net: NeuralNet) -> Inputs:
         """Return X for a net's module: a table passes through the net's encoder, if it has one."""
         encoder = getattr(net, "encoder_", None)
@@ -289,4 +284,4 @@ def rows_of(part: Any, rows: np.ndarray) -> Any:
         return Subset(part, rows.tolist())
     if isinstance(part, list):
         return [part[row] for row in rows]
-    return take_rows(part, rows) if is_frame(part) or hasattr(part, "iloc") else part[rows]
+    return take_rows(part, rows)

@@ -75,7 +75,7 @@ def _module_of(net: NeuralNet) -> nn.Module:
 
 
 def _copied_module(net: NeuralNet) -> nn.Module:
-    return deep_copy({"": _module_of(net)}, {})[""].cpu()
+    return deep_copy(_module_of(net)).cpu()
 
 
 def check_net(net: NeuralNet, methods: Sequence[str] = ()) -> None:

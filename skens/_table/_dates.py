@@ -36,13 +36,13 @@ _BY_ORDER = {
 ORDERS = tuple(_BY_ORDER)
 
 
-def parse_dates(texts: np.ndarray, order: str | None) -> np.ndarray:
-    """Parse texts as UTC times, with NaT where a text is not a date.
+def parse_dates(texts: np.ndarray, order: str | None, skipped: np.ndarray) -> np.ndarray:
+    """Parse texts as UTC times, with NaT where a text is not a date or is in the mask `skipped`.
 
     `order` says how to read an ambiguous date such as 01/02/2024. With None it gives NaT.
     """
     times = np.full(len(texts), np.datetime64("NaT", "ms"))
-    unparsed, failures = np.arange(len(texts)), 0
+    unparsed, failures = np.flatnonzero(~skipped), 0
     while len(unparsed) and failures < _MAX_FAILURES:
         if (fmt := _format_of(texts[unparsed[0]], order)) is not None:
             tried = unparsed

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,15 @@ from sklearn.utils.validation import check_array, check_is_fitted
 
 from skens._table._cells import Cells, level_of
 from skens._table._dates import PARTS, parse_dates
-from skens._table._frames import check_eager, column_names, columns, from_records, is_frame
+from skens._table._frames import (
+    Table,
+    check_eager,
+    column_names,
+    columns,
+    from_records,
+    is_frame,
+    is_numeric_array,
+)
 from skens._table._inference import Spec, check_separated, infer, numbers_spec, times_of
 from skens._table._words import project_words
 from skens._utils._checks import fresh_fit
@@ -62,8 +69,9 @@ class TableEncoder(TransformerMixin, BaseEstimator):
     def fit(self, X: MatrixLike, y: object = None) -> TableEncoder:
         """Learn the kind of each column of a data frame or 2-D array. `y` is not used."""
         X = self._table(X, reset=True)
-        self._labels = [x if isinstance(x, str | int) else str(x) for x in _labels(X)]
-        if _is_numeric_array(X):  # not read, since it may be a large memory map
+        labels = column_names(X) or range(X.shape[1])
+        self._labels = [x if isinstance(x, str | int) else str(x) for x in labels]
+        if is_numeric_array(X):  # not read, since it may be a large memory map
             self._specs = [numbers_spec() for _ in self._labels]
         else:
             if X.shape[1] == 1:
@@ -113,7 +121,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         """Whether all columns are numeric, so that the output equals the input."""
         return all(spec["kind"] == "number" for spec in self._specs)
 
-    def _table(self, X: Any, *, reset: bool) -> Any:
+    def _table(self, X: Table, *, reset: bool) -> Table:
         check_eager(X)
         if not is_frame(X):
             X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self, input_name="X")
@@ -122,12 +130,12 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         check_features(self, X.shape[1], column_names(X), reset=reset)
         return X
 
-    def _encode(self, X: Any, *, compact: bool = False) -> np.ndarray:
+    def _encode(self, X: Table, *, compact: bool = False) -> np.ndarray:
         """Encode a table that has the fitted columns. A numeric array is not copied.
 
         With `compact`, a large result is float32 if that is precise enough for all its columns.
         """
-        if _is_numeric_array(X) and self._passes_through:
+        if is_numeric_array(X) and self._passes_through:
             _check_no_infinity(X, self._labels)
             return X
         widths = [len(_suffixes(spec)) for spec in self._specs]
@@ -150,14 +158,6 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         return tags
 
 
-def _labels(X: Any) -> list[Hashable]:
-    return column_names(X) or list(range(X.shape[1]))
-
-
-def _is_numeric_array(X: Any) -> bool:
-    return isinstance(X, np.ndarray) and X.dtype.kind in "biuf"
-
-
 def _suits_float32(values: np.ndarray) -> bool:
     low, high = (float(extreme.reduce(values, None)) for extreme in (np.fmin, np.fmax))
     size = max(-low, high)
@@ -172,12 +172,8 @@ def _suffixes(spec: Spec) -> list[str]:
 
 
 def _digest(specs: list[Spec]) -> str:
-    digest = hashlib.sha256()
-    for spec in specs:
-        digest.update(
-            spec["projection"].tobytes() if "projection" in spec else ascii(spec).encode()
-        )
-    return digest.hexdigest()
+    parts = (s["projection"].tobytes() if "projection" in s else ascii(s).encode() for s in specs)
+    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def _check_no_infinity(matrix: np.ndarray, names: Sequence[Hashable]) -> None:
@@ -232,9 +228,7 @@ def _encode_dates(column: pd.Series, name: Hashable, spec: Spec) -> np.ndarray:
         times = times_of(column)
     else:
         cells = Cells.of(column, name)
-        times = np.full(len(cells.texts), np.datetime64("NaT", "ms"))
-        present = ~cells.missing(set(spec["strays"]))
-        times[present] = parse_dates(cells.texts[present], spec["order"])
+        times = parse_dates(cells.texts, spec["order"], cells.missing(set(spec["strays"])))
         _check_all_parsed(cells, np.isnat(times), name, spec, "a date such as 2024-01-31")
         times = times[cells.codes]
     parts = np.column_stack([PARTS[part](times) for part in spec["parts"]])

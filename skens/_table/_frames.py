@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+
+# A data frame of any library, or a 2-D array. They have no common base class.
+Table: TypeAlias = Any
 
 
 def is_frame(X: object) -> bool:
@@ -15,26 +18,33 @@ def is_frame(X: object) -> bool:
     return hasattr(type(X), "columns")
 
 
-def column_names(X: Any) -> list[Hashable] | None:
+def is_numeric_array(X: object) -> bool:
+    """Return whether X is a dense array of numbers."""
+    return isinstance(X, np.ndarray) and X.dtype.kind in "biuf"
+
+
+def column_names(X: Table) -> list[Hashable] | None:
     """Return a data frame's column names, or None for anything else."""
     if not is_frame(X):
         return None
     return list(X.columns) if hasattr(X, "iloc") else nw.from_native(X).columns
 
 
-def check_eager(X: Any) -> None:
+def check_eager(X: Table) -> None:
     """Reject a lazy data frame."""
     foreign = is_frame(X) and not hasattr(X, "iloc")
     if foreign and isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
         raise TypeError(f"X is a {type(X).__name__}, which holds no rows yet. Give X.collect().")
 
 
-def take_rows(X: Any, rows: np.ndarray) -> Any:
-    """Return the given rows of a data frame, in the same library."""
-    return X.iloc[rows] if hasattr(X, "iloc") else nw.from_native(X)[rows].to_native()
+def take_rows(X: Table, rows: np.ndarray) -> Table:
+    """Return the given rows of a data frame, Series or array, in the same type."""
+    if hasattr(X, "iloc"):
+        return X.iloc[rows]
+    return nw.from_native(X)[rows].to_native() if is_frame(X) else X[rows]
 
 
-def columns(X: Any) -> Iterator[pd.Series]:
+def columns(X: Table) -> Iterator[pd.Series]:
     """Yield each column of a data frame or 2-D array as a pandas Series."""
     if hasattr(X, "iloc"):
         yield from (column for _, column in X.items())
@@ -54,7 +64,7 @@ def _series(values: np.ndarray) -> pd.Series:
     return pd.Series(values.astype(values.dtype.newbyteorder("="), copy=False))
 
 
-def from_records(X: Any, names: Sequence[str] | None) -> Any:
+def from_records(X: Table, names: Sequence[str] | None) -> Table:
     """Convert a dict, a list of dicts or one row of a frame to a frame ordered like `names`.
 
     Any other X is returned unchanged.

@@ -93,12 +93,11 @@ def numbers_spec(**details: object) -> Spec:
 
 
 def _as_dates(cells: Cells, name: Hashable) -> Spec | None:
-    present = ~cells.missing()
-    times = {order: np.full(len(present), np.datetime64("NaT", "ms")) for order in ORDERS}
-    for order, found in times.items():
-        found[present] = parse_dates(cells.texts[present], order)
-        if order is None and not np.isnat(found[present]).any():
-            break
+    missing = cells.missing()
+    unambiguous = parse_dates(cells.texts, None, missing)
+    times = dict.fromkeys(ORDERS, unambiguous)
+    if np.isnat(unambiguous[~missing]).any():
+        times |= {order: parse_dates(cells.texts, order, missing) for order in ORDERS if order}
     n_parsed = {order: int((~np.isnat(found)).sum()) for order, found in times.items()}
     order = max(ORDERS, key=n_parsed.__getitem__)
     if (invalid := _invalid_mask(cells, ~np.isnat(times[order]))) is None:

@@ -10,7 +10,6 @@ _N_BUCKETS = 2**12
 _N_COMPONENTS = 16
 _MIN_TEXTS = 5  # a word must occur in this many texts
 _MAX_FITTED_TEXTS = 10_000
-_CHUNK_TEXTS = 10_000
 
 
 def _hashed(texts: np.ndarray) -> sparse.csr_matrix:
@@ -38,5 +37,4 @@ def fit_words(texts: np.ndarray) -> np.ndarray | None:
 
 def project_words(texts: np.ndarray, projection: np.ndarray) -> np.ndarray:
     """Project texts to an array of shape (n_texts, n_components)."""
-    starts = range(0, len(texts), _CHUNK_TEXTS)
-    return np.vstack([_hashed(texts[i : i + _CHUNK_TEXTS]) @ projection for i in starts])
+    return _hashed(texts) @ projection

@@ -18,14 +18,15 @@ from skens._stack._recorder import Recorder
 from skens._training._batches import Batch, Batches, loader_options, needs_loader
 from skens._training._divergence import check_finite, warn_if_grown
 from skens._training._head import Head
-from skens._training._interrupts import stoppable_by_callbacks
 from skens._training._jobs import Job
 from skens._training._plan import Schedule
 from skens._training._precision import check_can_mix
-from skens._training._probe import drops_a_lone_row, find_head, find_input_kinds, match_criterion
+from skens._training._probe import probe
 from skens._training._skorch import (
     copy_history,
     fitted_copy,
+    input_cast,
+    is_skens_net,
     make_portable,
     move,
     overridden,
@@ -34,8 +35,9 @@ from skens._training._skorch import (
 from skens._training._split import make_batches
 from skens._training._stopping import Stopping
 from skens._utils._checks import check_device, check_positive
+from skens._utils._interrupt import stoppable_by_callbacks
 from skens._utils._seeds import derive, seeded
-from skens._utils._tensors import Cast, float_type, map_tensors
+from skens._utils._tensors import float_type, map_tensors
 from skens._utils._typing import TensorTree
 
 _VALIDATION_RECORDS = ("valid_loss", "valid_acc")
@@ -54,7 +56,7 @@ class NetAdapter:
         self.net: NeuralNet = net
         self.stacked = False
         self.fallback_reason: str | None = None
-        self._is_ours = hasattr(net, "_adapt_to")  # NetClassifier or NetRegressor
+        self._is_ours = is_skens_net(net)
         self.step = self.epoch = 0
         self._rates: list[Any] = []
         self.snapshots: list[NeuralNet] = []
@@ -69,7 +71,7 @@ class NetAdapter:
             check_positive("batch_size", size, integer=True, also=[-1, *[None] * bool(loaded)])
 
         rows = np.arange(len(data)) if job.rows is None else job.rows
-        stops = self._is_ours and self.plan._hold_out is not None and net._stops_by_itself()
+        stops = self._is_ours and self.plan._hold_out is not None and net._can_stop_early()
         with seeded(derive(seed if split_seed is None else split_seed, _SPLIT)):
             fold, rng = job.hold_out or Fold(seed), draw_generator(seed)
             sides = make_batches(net, data, rows, self.plan, rng, fold, stops=stops)
@@ -95,7 +97,7 @@ class NetAdapter:
             self._check_monitors()
             self.notify("on_train_begin", X=self._X, y=self._y)
             if not hasattr(net, "head_") or not resume:
-                self._probe(data)
+                probe(net, self.training, data)
         self.head = Head(**net.head_)
         self.noise_seed = derive(seed, _NOISE, len(net.history))
         data.inputs.check_range(float_type(net.module_))
@@ -132,18 +134,9 @@ class NetAdapter:
                     "out. Set train_split=skorch.dataset.ValidSplit(5), or monitor the train_loss."
                 )
 
-    def _probe(self, data: Data) -> None:
-        net = self.net
-        kinds, output = find_input_kinds(net, self.training.sample())
-        head = find_head(output, data)
-        head = head._replace(squeezes=drops_a_lone_row(net, self.training.sample(1), head))
-        if self._is_ours:
-            net._choose_criterion(head)
-        net.input_kinds_, net.head_ = kinds, match_criterion(net, head, output)._asdict()
-
     def _start_batches(self, rng: np.random.Generator) -> None:
         net = self.net
-        self.cast = Cast(net.input_kinds_, float_type(net.module_), net.device or "cpu")
+        self.cast = input_cast(net, net.input_kinds_)
         # NetRegressor scales its targets itself, before any digit is lost.
         wide = self._is_ours and self.head.task == "regression" and str(net.device) != "mps"
         y_type = torch.float64 if wide else self.cast.float_type
@@ -172,8 +165,8 @@ class NetAdapter:
         if self.schedule is not None:
             self.rate_factors, self._rates = self.schedule.factors, net.initial_rates_
             self.set_rates(1.0)
-        elif self._is_ours and net._anneals():
-            self.rate_factors = net._annealing(batches * self.epochs)
+        elif self._is_ours:
+            self.rate_factors = net._rate_factors(batches * self.epochs)
         self.n_steps = (
             batches * self.epochs if self.rate_factors is None else len(self.rate_factors)
         )

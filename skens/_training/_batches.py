@@ -1,12 +1,12 @@
-"""A net's batches: by indexing arrays where that equals its loader's work, else by its loader."""
+"""A net's batches: indexed straight from arrays where possible, and else from its data loader."""
 
 from __future__ import annotations
 
 import itertools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,24 +21,25 @@ from skens._data._inputs import Inputs, to_tensor
 from skens._training._head import Head
 from skens._training._skorch import overridden
 from skens._utils._tensors import Cast, map_tensors, send
+from skens._utils._typing import TensorTree
 
 _PLAIN_OPTIONS = {"batch_size", "shuffle", "drop_last"}
 _GATHERED_VALUES = 2**19  # at a time on a CPU, where they should stay in the cache
 _GATHERED_DEVICE_VALUES = 2**24
-_PROBE_ROWS = 7  # on which a module is tried before it trains
+_PROBE_ROWS = 7  # on which a module is run before it trains
 
 
 class Batch(NamedTuple):
-    """Some rows. On the stacked path every field has a leading axis of members."""
+    """One batch. In a stack, every field has a leading axis of members."""
 
-    X: Any
-    y: Any
+    X: TensorTree
+    y: TensorTree
     weights: torch.Tensor | None = None  # of mean 1 over the member's rows
     rows: np.ndarray | None = None  # set if X is exactly these rows of the data given to fit
 
 
-def loader_options(net: NeuralNet, *, training: bool) -> tuple[Any, dict[str, Any]]:
-    """The class and arguments of the net's loader."""
+def loader_options(net: NeuralNet, *, training: bool) -> tuple[Callable, dict[str, Any]]:
+    """Return the class and the keyword arguments of the net's data loader."""
     name = "iterator_train" if training else "iterator_valid"
     options = dict(net.get_params_for(name))
     if "batch_sampler" not in options:
@@ -47,24 +48,23 @@ def loader_options(net: NeuralNet, *, training: bool) -> tuple[Any, dict[str, An
 
 
 def needs_loader(net: NeuralNet, inputs: Inputs, *, training: bool) -> str | None:
-    """Why the batches must come from the net's own loader, or None."""
+    """Return why the batches must come from the net's data loader, or None."""
     name = "iterator_train" if training else "iterator_valid"
-    loader, options = loader_options(net, training=training)
     if inputs.is_dataset:
         return f"X is a {type(inputs.source).__name__}, which is read through the net's loader"
     if method := overridden(net, ("get_iterator", "get_dataset")):
         return f"the net overrides {method}"
     if net.dataset is not SkorchDataset or net.get_params_for("dataset"):
         return "the net has a dataset class of its own"
-    if loader is not DataLoader:
+    if getattr(net, name) is not DataLoader:
         return f"the net has an {name} of its own"
-    if extra := sorted(set(options) - _PLAIN_OPTIONS):
-        return f"the net sets {name}__{extra[0]}"
+    if extra := net.get_params_for(name).keys() - _PLAIN_OPTIONS:
+        return f"the net sets {name}__{min(extra)}"
     return None
 
 
-def _sets_loader(net: NeuralNet, *options: str) -> bool:
-    """Whether the net has a loader of its own, or gives one of these options to torch's."""
+def customizes_loader(net: NeuralNet, *options: str) -> bool:
+    """Return whether the net has a custom data loader, or sets one of `options` on torch's."""
     names = ("iterator_train", "iterator_valid")
     given = [net.get_params_for(name).get(option) for name in names for option in options]
     return (
@@ -74,67 +74,58 @@ def _sets_loader(net: NeuralNet, *options: str) -> bool:
     )
 
 
-def changes_rows(net: NeuralNet) -> bool:
-    """Whether the user's code may change a row of X on its way to the module."""
-    own_dataset = net.dataset is not SkorchDataset or overridden(net, ["get_dataset"])
-    return bool(own_dataset) or _sets_loader(net, "collate_fn")
-
-
-def picks_rows(net: NeuralNet) -> bool:
-    """Whether the user's settings or code choose the rows that make up the batches."""
-    own_split = overridden(net, ["get_split_datasets"])
-    return bool(own_split) or _sets_loader(net, "sampler", "batch_sampler", "drop_last")
+def make_loader(net: NeuralNet, dataset: Dataset, options: dict, *, training: bool) -> Iterable:
+    """Create the net's data loader with `options`, or call its overridden `get_iterator`."""
+    if overridden(net, ["get_iterator"]):
+        return net.get_iterator(dataset, training=training)
+    return (net.iterator_train if training else net.iterator_valid)(dataset, **options)
 
 
 class Pairs(Dataset):
-    """A user's dataset, with targets in the form that the net trains on."""
+    """A user's dataset with the targets `y` in place of its own, unless it should keep those."""
 
-    def __init__(self, dataset: Any, y: np.ndarray | None, *, own_targets: bool = False) -> None:
-        self.items, self.targets, self.own_targets = dataset, y, own_targets
+    def __init__(self, dataset: Any, y: np.ndarray | None, *, keep_targets: bool = False) -> None:
+        self.items, self.targets, self.keep_targets = dataset, y, keep_targets
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, row: int) -> tuple[Any, Any]:
+    def __getitem__(self, row: int) -> tuple[TensorTree, TensorTree]:
         item = self.items[int(row)]
-        if self.own_targets:
+        if self.keep_targets:
             return item
         x = item[0] if isinstance(item, list | tuple) and len(item) <= 2 else item
         return x, 0 if self.targets is None else self.targets[row]
 
 
-def subset(dataset: Dataset, rows: Any) -> Subset:
-    """Some rows of a dataset. They stay an array, which is far smaller than a list."""
-    return Subset(dataset, rows)
-
-
 def as_dataset(net: NeuralNet, data: Data) -> Dataset:
-    """All of `data`, as the dataset that the net's split, loader and callbacks are given."""
+    """Return all of `data` as the dataset that the net's split, loader and callbacks get."""
     inputs = data.inputs
     if not inputs.is_dataset:
         return net.get_dataset(inputs.for_dataset(), data.y)
-    # Augmentation may move a regression target along with its input.
-    own_targets = data.task == "regression" and has_targets(inputs.source)
-    return Pairs(inputs.source, data.y, own_targets=own_targets)
+    # Augmentation may change a regression target along with its input.
+    keep_targets = data.task == "regression" and has_targets(inputs.source)
+    return Pairs(inputs.source, data.y, keep_targets=keep_targets)
 
 
 class Batches(ABC):
     """The training or validation batches of one net, over some `rows` of `data`."""
 
+    resample = False  # whether to draw with replacement inside each batch
+    is_fit_data = True  # False for a dataset that `train_split` made, such as a predefined one
+
     def __init__(
-        self, net: NeuralNet, data: Data, dataset: Dataset, rows: np.ndarray, *, training: bool
+        self, net: NeuralNet, data: Data, whole: Dataset, rows: np.ndarray, *, training: bool
     ) -> None:
         self.net, self.data, self.rows, self.training = net, data, rows, training
-        self.whole, self.dataset = dataset, subset(dataset, rows)
+        self.whole, self.dataset = whole, Subset(whole, rows)  # type: ignore[arg-type]
         self.loader, self.options = loader_options(net, training=training)
         if self.options.get("batch_size") == -1:
             self.options["batch_size"] = len(rows)
         self._weight_scale = 1.0 if data.weights is None else 1 / data.weights[rows].mean()
-        self.resample = False  # whether to draw with replacement inside each batch
-        self.is_fit_data = True  # False for a validation set from elsewhere
 
     def start(self, head: Head, cast: Cast, y_type: torch.dtype, rng: np.random.Generator) -> None:
-        """Set the form of the batches, and the generator of their order."""
+        """Set the shapes and dtypes of the batches, and the generator that shuffles them."""
         self.head, self.cast, self.y_type, self.rng = head, cast, y_type, rng
 
     @abstractmethod
@@ -144,21 +135,24 @@ class Batches(ABC):
     def __iter__(self) -> Iterator[Batch]: ...
 
     @abstractmethod
-    def sample(self, size: int = _PROBE_ROWS) -> Any:
-        """The inputs of some rows as tensors in their own types, the same for every member."""
+    def _inputs(self, rows: np.ndarray, size: int, cast: Cast) -> Iterator[TensorTree]:
+        """Yield the inputs of `rows`, in order, in batches of `size`."""
 
-    @abstractmethod
-    def all_inputs(self) -> Iterator[Any]:
-        """The inputs of all rows with a weight, in batches, as the module gets them."""
+    @property
+    def has_custom_loader(self) -> bool:
+        """Whether the user's code makes the batches, so that `sample` can't choose their rows."""
+        return self.loader is not DataLoader or bool(overridden(self.net, ["get_iterator"]))
 
-    def spread(self, size: int) -> np.ndarray:
-        """The rows that `sample` takes: evenly spread over those with a weight."""
-        weights = self.data.weights
-        rows = np.arange(len(self.data)) if weights is None else np.flatnonzero(weights)
-        return rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(int)]
+    def sample(self, size: int = _PROBE_ROWS) -> TensorTree:
+        """Return the inputs of ``data.spaced_rows(size)``, in their original dtypes."""
+        return next(self._inputs(self.data.spaced_rows(size), size, Cast()))
+
+    def all_inputs(self) -> Iterator[TensorTree]:
+        """Yield the inputs of all rows of non-zero weight, as the module gets them."""
+        return self._inputs(self.data.nonzero_rows(), self.options.get("batch_size", 1), self.cast)
 
     def row_weights(self, rows: np.ndarray) -> np.ndarray | None:
-        """The sample weights of some rows, scaled to a mean of 1 over all the member's rows."""
+        """Return the sample weights of `rows`, scaled to a mean of 1 over all the member's rows."""
         return None if self.data.weights is None else self.data.weights[rows] * self._weight_scale
 
     def _to_device(self, weights: np.ndarray | None) -> torch.Tensor | None:
@@ -168,25 +162,25 @@ class Batches(ABC):
 
 
 class RowBatches(Batches):
-    """Batches taken straight from arrays, which both training paths draw in the same order."""
+    """Batches indexed from arrays. Their order is the same in a stack as for a single net."""
 
     @cached_property
     def bounds(self) -> list[tuple[int, int]]:
-        """Where each batch starts and ends in an epoch's order."""
+        """The start and end of each batch in the result of `order`."""
         n_rows, size = len(self.rows), self.options["batch_size"]
         ends = list(range(size, n_rows + 1, size))
         if n_rows % size and not self.options.get("drop_last"):
-            normalised = any("BatchNorm" in type(m).__name__ for m in self.net.module_.modules())
+            has_norm = any("BatchNorm" in type(m).__name__ for m in self.net.module_.modules())
             # A last row that the module can't take alone joins the batch before it.
-            lone = n_rows % size == 1 and (self.head.squeezes or (self.training and normalised))
-            ends = [*(ends[:-1] if lone else ends), n_rows]
-        return list(zip([0, *ends], ends, strict=False))
+            merge = n_rows % size == 1 and (self.head.squeezes or (self.training and has_norm))
+            ends = [*(ends[:-1] if merge else ends), n_rows]
+        return list(itertools.pairwise([0, *ends]))
 
     def __len__(self) -> int:
         return len(self.bounds)
 
     def order(self) -> np.ndarray:
-        """The rows of one epoch."""
+        """Draw the rows of one epoch."""
         rows = self.rng.permutation(self.rows) if self.options.get("shuffle") else self.rows
         if self.resample:
             rows = np.concatenate([self.rng.choice(rows[a:b], b - a) for a, b in self.bounds])
@@ -194,17 +188,17 @@ class RowBatches(Batches):
 
     @cached_property
     def _targets(self) -> torch.Tensor:
-        """All targets on the device, in one copy for the members that want them alike."""
+        """All targets on the device. Members with the same head and dtype share the tensor."""
         y, device = self.data.y, self.cast.device
 
         def moved() -> tuple[torch.Tensor, np.ndarray]:
             targets = self.head.target(to_tensor(y), (len(y),), self.y_type)
-            return send(targets, device), y  # which keeps its id from being used again
+            return send(targets, device), y  # holding y keeps its id unique
 
         return self.data.inputs.remembered((id(y), self.head, self.y_type, device), moved)[0]
 
     def take(self, rows: np.ndarray, weights: np.ndarray | None) -> Batch:
-        """The batch of `rows`, which may have further leading axes."""
+        """Return the batch of `rows`, an array of any shape."""
         y = self._targets.index_select(0, send(torch.from_numpy(rows.ravel()), self.cast.device))
         return Batch(
             self.data.inputs.take(rows, self.cast),
@@ -218,20 +212,13 @@ class RowBatches(Batches):
         batches = (order[start:end] for start, end in self.bounds)
         return (self.take(rows, self.row_weights(rows)) for rows in batches)
 
-    def sample(self, size: int = _PROBE_ROWS) -> Any:
-        """The inputs of a few rows."""
-        as_given = Cast(None, torch.float32, "cpu")
-        return self.data.inputs.take(self.spread(size), as_given, keep=False)
-
-    def all_inputs(self) -> Iterator[Any]:
-        """The inputs of all rows with a weight."""
-        rows, size = self.spread(len(self.data)), self.options["batch_size"]
+    def _inputs(self, rows: np.ndarray, size: int, cast: Cast) -> Iterator[TensorTree]:
         for start in range(0, len(rows), size):
-            yield self.data.inputs.take(rows[start : start + size], self.cast)
+            yield self.data.inputs.take(rows[start : start + size], cast, keep=bool(cast.kinds))
 
 
 def stacked_batches(members: Sequence[RowBatches]) -> Iterator[Batch]:
-    """An epoch's batches with a member axis. Each member has its own rows and weights."""
+    """Yield an epoch's batches with a member axis. Each member has its own rows and weights."""
     lead, orders = members[0], np.stack([member.order() for member in members])
     weights = None
     if any(member.data.weights is not None for member in members):
@@ -256,9 +243,9 @@ def stacked_batches(members: Sequence[RowBatches]) -> Iterator[Batch]:
 
 
 class LoaderBatches(Batches):
-    """Batches from the net's own loader, with its sampler, workers and collate function."""
+    """Batches from the net's data loader, with its sampler, workers and collate function."""
 
-    sampled_rows: np.ndarray | None = None  # the rows that a sampler's indices stand for
+    sampled_rows: np.ndarray | None = None  # the rows that a sampler's indices refer to
 
     @cached_property
     def _batches(self) -> Any:
@@ -271,22 +258,17 @@ class LoaderBatches(Batches):
                     "trains on some of them. Set iterator_train__sampler instead."
                 )
             counts = np.bincount(self.rows, minlength=len(self.data))
-            options["sampler"] = _Restricted(options["sampler"], self.sampled_rows, counts)
+            options["sampler"] = _RepeatingSampler(options["sampler"], self.sampled_rows, counts)
             dataset = Subset(self.whole, range(len(self.data)))
         if self.data.weights is None:
-            return self._load(dataset, options)
+            return make_loader(self.net, dataset, options, training=self.training)
         if custom or not (isinstance(self.loader, type) and issubclass(self.loader, DataLoader)):
             raise ValueError(
                 "sample_weight and class_weight can't follow their rows through the net's own "
                 "iterator. Use a DataLoader with iterator_train__* options, or leave them out."
             )
-        options["collate_fn"] = _CollateWithRows(options.get("collate_fn") or default_collate)
+        options["collate_fn"] = partial(_collate_rows, options.get("collate_fn") or default_collate)
         return self.loader(_WithRows(dataset), **options)
-
-    def _load(self, dataset: Dataset, options: dict[str, Any]) -> Any:
-        if overridden(self.net, ["get_iterator"]):
-            return self.net.get_iterator(dataset, training=self.training)
-        return self.loader(dataset, **options)
 
     def __len__(self) -> int:
         try:
@@ -295,10 +277,9 @@ class LoaderBatches(Batches):
             return -(-len(self.rows) // self.options.get("batch_size", 1))
 
     def __iter__(self) -> Iterator[Batch]:
-        if isinstance(self._batches, Iterator):  # a generator lasts for one epoch
-            batches = vars(self).pop("_batches")
-        else:
-            batches = self._batches
+        batches = self._batches
+        if isinstance(batches, Iterator):  # a generator lasts for one epoch
+            del self._batches
         for loaded in batches:
             weights = None
             if self.data.weights is not None:
@@ -314,35 +295,26 @@ class LoaderBatches(Batches):
                 X, y, weights = map_tensors(operator.itemgetter(picks), (X, y, weights))
             yield Batch(X, y, weights)
 
-    def sample(self, size: int = _PROBE_ROWS) -> Any:
-        """The inputs of a few rows, through the net's collate function."""
-        return next(self._inputs(self.spread(size), size))
-
-    def all_inputs(self) -> Iterator[Any]:
-        """The inputs of all rows with a weight."""
-        rows = self.spread(len(self.data))
-        return (self.cast(X) for X in self._inputs(rows, self.options.get("batch_size", 1)))
-
-    def _inputs(self, rows: np.ndarray, size: int) -> Iterator[Any]:
-        if self.loader is DataLoader and not overridden(self.net, ["get_iterator"]):
+    def _inputs(self, rows: np.ndarray, size: int, cast: Cast) -> Iterator[TensorTree]:
+        if self.has_custom_loader:
+            batches = make_loader(self.net, self.dataset, self.options, training=self.training)
+        else:
             dataset = Subset(self.whole, rows.tolist())
             batches = DataLoader(dataset, size, collate_fn=self.options.get("collate_fn"))
-        else:
-            batches = self._load(self.dataset, self.options)
-        return (as_tensors(unpack_data(batch)[0]) for batch in batches)
+        return (cast(as_tensors(unpack_data(batch)[0])) for batch in batches)
 
 
-def as_tensors(values: Any) -> Any:
-    """What a loader gives, with arrays turned into tensors."""
+def as_tensors(values: object) -> TensorTree:
+    """Convert the arrays in a data loader's output to tensors."""
     if isinstance(values, dict):
         return {key: as_tensors(value) for key, value in values.items()}
     return torch.as_tensor(values) if isinstance(values, np.ndarray) else values
 
 
-class _Restricted:
-    """A sampler that gives each row it picks as many times as the member holds that row."""
+class _RepeatingSampler:
+    """Yields each row that `sampler` picks as often as the member has that row, if at all."""
 
-    def __init__(self, sampler: Any, rows: np.ndarray, counts: np.ndarray) -> None:
+    def __init__(self, sampler: Collection[int], rows: np.ndarray, counts: np.ndarray) -> None:
         self.sampler, self.rows, self.counts = sampler, rows, counts
 
     def __len__(self) -> int:
@@ -355,18 +327,17 @@ class _Restricted:
 
 
 class _WithRows(Dataset):
+    """Pairs each item of a subset with its row number, by which its weight is looked up."""
+
     def __init__(self, subset: Subset) -> None:
         self.subset = subset
 
     def __len__(self) -> int:
         return len(self.subset)
 
-    def __getitem__(self, position: int) -> tuple[Any, int]:
+    def __getitem__(self, position: int) -> tuple[TensorTree, int]:
         return self.subset[position], self.subset.indices[position]
 
 
-class _CollateWithRows(NamedTuple):
-    collate: Callable[[list[Any]], Any]
-
-    def __call__(self, items: Sequence[tuple[Any, int]]) -> tuple[Any, list[int]]:
-        return self.collate([item for item, _ in items]), [row for _, row in items]
+def _collate_rows(collate: Callable, items: list[tuple[TensorTree, int]]) -> tuple:
+    return collate([item for item, _ in items]), [row for _, row in items]

@@ -1,4 +1,4 @@
-"""The Dask cluster behind `joblib.parallel_config(backend="dask")`.
+"""Run tasks on the Dask cluster of `joblib.parallel_config(backend="dask")`.
 
 The tasks go to the backend's client, and not through `joblib.Parallel`, which can't outlive a
 worker: it scatters large arguments, and the scheduler can't make those again once they are lost.
@@ -12,7 +12,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import joblib
 import sklearn
@@ -21,26 +21,26 @@ from threadpoolctl import threadpool_limits
 
 from skens._training._pickling import dumps
 
+T = TypeVar("T")
+
 
 class Cluster:
     """`n_jobs` worker processes of a cluster, counted as joblib counts cores."""
 
     def __init__(self, backend: Any, n_jobs: int) -> None:
-        self._client, self._options = backend.client, backend.submit_kwargs
+        self.client, self._options = backend.client, backend.submit_kwargs
         backend.effective_n_jobs(n_jobs)  # which waits for a first worker, or says that none came
-        threads = self._client.nthreads()
+        threads = self.client.nthreads()
         count = n_jobs if n_jobs > 0 else max(1, len(threads) + 1 + n_jobs)
-        running = self._client.processing()
+        running = self.client.processing()
         self.workers = sorted(threads, key=lambda w: (len(running.get(w, ())), -threads[w]))[:count]
 
-    def map(
-        self, function: Callable[[Any, Any], Any], tasks: Sequence[Any], data: Any
-    ) -> list[Any]:
-        """`function(task, data)` for each task, each on a worker of its own while that lives.
+    def map(self, function: Callable[..., T], tasks: Sequence[object], data: object) -> list[T]:
+        """Call ``function(task, data)`` for each task, preferably each on its own worker.
 
-        The data is the result of a task. So it travels to the scheduler once, each worker fetches
-        it once, and the scheduler can hand it out again after any worker has died. As bytes,
-        nothing is taken apart by Dask on the way, and the scheduler unpickles no tensors.
+        The data is the result of a task. So it is sent to the scheduler once, each worker fetches
+        it once, and the scheduler can provide it again after a worker has died. It is sent as
+        bytes, which Dask doesn't traverse and the scheduler doesn't unpickle.
         """
         import dask
 
@@ -56,52 +56,26 @@ class Cluster:
                 for index, task in enumerate(tasks)
             ]
         try:
-            return [pickle.loads(result) for result in self._client.gather(futures)]
+            return [pickle.loads(result) for result in self.client.gather(futures)]
         finally:
-            self._client.cancel([shared, *futures])
+            self.client.cancel([shared, *futures])
 
-    def channel(self) -> SchedulerChannel:
-        """A new channel."""
-        return SchedulerChannel(uuid.uuid4().hex, self._client)
-
-    def _submit(self, key: str, worker: str, *call: Any) -> Any:
-        # Left to itself, the scheduler would put every task beside the data, on one worker.
+    def _submit(self, key: str, worker: str, *call: object) -> Any:
+        # By default the scheduler would run every task on the worker that holds the data.
         placed = self._options.keys() & {"workers", "resources"}
         place = {} if placed else {"workers": [worker], "allow_other_workers": True}
-        return self._client.submit(*call, key=key, **{**place, **self._options})
+        return self.client.submit(*call, key=key, **{**place, **self._options})
 
 
-class SchedulerChannel:
-    """A channel among the scheduler's metadata."""
-
-    def __init__(self, key: str, client: Any = None) -> None:
-        self._key, self._own_client = key, client
-
-    def __reduce__(self) -> Any:
-        return SchedulerChannel, (self._key,)
-
-    @property
-    def _client(self) -> Any:
-        return self._own_client or sys.modules["distributed"].get_client()
-
-    def put(self, name: str, value: Any) -> None:
-        """Set a value."""
-        self._client.set_metadata(["skens", self._key, name], value)
-
-    def get(self, name: str) -> Any:
-        """A value, or None."""
-        return self._client.get_metadata(["skens", self._key, name], None)
-
-
-def is_dask(backend: Any) -> bool:
-    """Whether a joblib backend is Dask's."""
+def is_dask(backend: object) -> bool:
+    """Return whether a joblib backend is Dask's."""
     distributed = sys.modules.get("distributed")
     client = getattr(backend, "client", None)
     return distributed is not None and isinstance(client, distributed.Client)
 
 
 def current_worker() -> Any:
-    """The Dask worker whose task this thread runs, or None."""
+    """Return the Dask worker whose task this thread runs, or None."""
     if (distributed := sys.modules.get("distributed")) is not None:
         with suppress(ValueError):
             return distributed.get_worker()
@@ -109,8 +83,8 @@ def current_worker() -> Any:
 
 
 @contextmanager
-def on_the_workers_cores() -> Iterator[None]:
-    """On a Dask worker, compute in as many threads as it has, whatever its environment says."""
+def worker_thread_limits() -> Iterator[None]:
+    """On a Dask worker, use as many threads as it has, whatever its environment variables say."""
     if (worker := current_worker()) is None:
         yield
         return

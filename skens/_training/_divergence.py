@@ -1,4 +1,4 @@
-"""Notice a training that diverges, and undo one that fails on a fitted net."""
+"""Detect divergence, and roll a fitted net back when further training fails."""
 
 from __future__ import annotations
 
@@ -6,31 +6,32 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from skorch import NeuralNet
+from skorch.history import History
 
+from skens._training._skorch import fitted_parts
+from skens._utils._tensors import map_tensors
 from skens._utils._warnings import warn
 
 _GROWTH = 100  # of the loss over a training; noise and a hard first batch explain far less
 
 
-def _losses(epoch: dict[str, Any]) -> list[float]:
+def _losses(epoch: dict) -> list[float]:
     return [record["train_loss"] for record in epoch["batches"] if "train_loss" in record]
 
 
-def _advice(rate: Any) -> str:
+def _advice(rate: float) -> str:
     return f"Lower lr={rate}, scale X and y, or add a GradientNormClipping callback."
 
 
-def check_finite(name: str, history: Any, number: int, rate: Any, *, unchecked: bool) -> None:
+def check_finite(name: str, history: History, number: int, rate: float, *, unchecked: bool) -> None:
     """Raise if epoch `number`, the last in `history`, ended in a loss that is not finite.
 
     `unchecked` says that the inputs are not known to be finite.
     """
-    records = reversed(history[-1]["batches"])
-    loss = next((record["train_loss"] for record in records if "train_loss" in record), 0.0)
+    loss = (_losses(history[-1]) or [0.0])[-1]
     if not math.isfinite(loss):
         raise ValueError(
             f"{name} diverged: its loss is {loss} in epoch {number}. {_advice(rate)}"
@@ -38,8 +39,8 @@ def check_finite(name: str, history: Any, number: int, rate: Any, *, unchecked: 
         )
 
 
-def warn_if_grown(name: str, history: Any, rate: Any, usual: Callable[[], float]) -> None:
-    """Warn if the last epoch's losses are far above the first batch's, and a `usual` start's."""
+def warn_if_grown(name: str, history: History, rate: float, usual: Callable[[], float]) -> None:
+    """Warn if the last epoch's loss is far above both the first batch's and ``usual()``."""
     first, last = _losses(history[0]), _losses(history[-1])
     end = statistics.median(last or [0.0])
     if first and end > _GROWTH * max(abs(first[0]), 1) and end > _GROWTH * usual():
@@ -47,25 +48,24 @@ def warn_if_grown(name: str, history: Any, rate: Any, usual: Callable[[], float]
 
 
 @contextmanager
-def undone_on_error(estimators: Iterable[Any]) -> Iterator[None]:
-    """Give the fitted nets among these their weights, optimizers and history back if this fails."""
-    undo = [_undoer(net) for net in estimators if isinstance(net, NeuralNet)]
+def undone_on_error(estimators: Iterable[object]) -> Iterator[None]:
+    """On an error, restore the weights, optimizers and history of the nets in `estimators`."""
+    rollbacks = [_rollback(net) for net in estimators if isinstance(net, NeuralNet)]
     try:
         yield
     except Exception:
-        for each in undo:
-            each()
+        for rollback in rollbacks:
+            rollback()
         raise
 
 
-def _undoer(net: NeuralNet) -> Callable[[], None]:
+def _rollback(net: NeuralNet) -> Callable[[], None]:
     attributes, n_epochs = dict(vars(net)), len(net.history)
-    parts = [part for name, part in attributes.items() if name.endswith("_")]
-    modules = [part for part in parts if isinstance(part, torch.nn.Module)]
-    optimizers = [part for part in parts if isinstance(part, torch.optim.Optimizer)]
+    modules = fitted_parts(net, torch.nn.Module)
+    optimizers = fitted_parts(net, torch.optim.Optimizer)
     tensors = [t for module in modules for t in (*module.parameters(), *module.buffers())]
     values = [(t, t.detach().clone()) for t in tensors if not torch.nn.parameter.is_lazy(t)]
-    states = [_copied(optimizer.state_dict()) for optimizer in optimizers]
+    states = [map_tensors(torch.clone, optimizer.state_dict()) for optimizer in optimizers]
 
     def undo() -> None:
         vars(net).clear()
@@ -79,11 +79,3 @@ def _undoer(net: NeuralNet) -> Callable[[], None]:
             module.eval()
 
     return undo
-
-
-def _copied(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _copied(value) for key, value in state.items()}
-    if isinstance(state, list):
-        return list(map(_copied, state))
-    return state.clone() if isinstance(state, torch.Tensor) else state

@@ -1,41 +1,53 @@
-"""What a module emits, and how to get from there to scores, probabilities and targets."""
+"""The form of a module's output, and its conversion to scores, probabilities and targets."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-_LEAST_STD = 1e-3  # the root of the least variance that GaussianNLLLoss takes
+from skens._utils._typing import TensorTree
+
+_MIN_STD = 1e-3  # the square root of GaussianNLLLoss's default eps
 
 
-def primary(output: Any) -> Any:
-    """A module's prediction. By skorch's convention it is the first of several outputs."""
+def primary(output: TensorTree) -> TensorTree:
+    """Return a module's prediction, which by skorch's convention is the first of a tuple."""
     return output[0] if isinstance(output, tuple) else output
 
 
 def mean_and_variance(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The normal distributions for which the two halves of an output's last axis stand."""
+    """Convert the two halves of an output's last axis to means and variances."""
     mean, spread = output.chunk(2, dim=-1)
-    return mean, (torch.nn.functional.softplus(spread) + _LEAST_STD).square()
+    return mean, (nn.functional.softplus(spread) + _MIN_STD).square()
 
 
 class Head(NamedTuple):
     """The form of a module's output. A fitted net keeps it as a dict, in `head_`.
 
-    *Scores* are the form that all strategies work in: a last axis of outputs that holds logits for
-    a classifier, whatever the module ends in, and the module's values, or means, for a regressor.
+    *Scores* have a last axis of outputs. They are logits for a classifier, whatever its module's
+    last activation is, and the predicted values or means for a regressor.
     """
 
     task: str  # "multiclass", "binary" (one output), "multilabel" or "regression"
-    link: str  # what the module ends in: "identity", "softmax", "log_softmax" or "sigmoid"
+    link: str  # the last activation: "identity", "softmax", "log_softmax" or "sigmoid"
     flat: bool  # whether the output has the shape (n,) instead of (n, 1)
     several: bool = False  # whether the module returns a tuple
-    squeezes: bool = False  # whether it drops the axis of rows from a batch of one
+    squeezes: bool = False  # whether it drops the batch axis of a single row
     normal: bool = False  # whether a regressor's means are followed by outputs for their variances
 
+    @property
+    def criterion(self) -> type[nn.Module]:
+        """The class of the standard loss for this output."""
+        if self.task == "regression":
+            return nn.GaussianNLLLoss if self.normal else nn.MSELoss
+        if self.task == "multiclass":
+            return nn.NLLLoss if self.link == "softmax" else nn.CrossEntropyLoss
+        return nn.BCELoss if self.link == "sigmoid" else nn.BCEWithLogitsLoss
+
     def scores(self, output: torch.Tensor) -> torch.Tensor:
-        """The scores behind an output."""
+        """Convert the module's output to scores."""
         if self.normal:
             return output[..., : output.shape[-1] // 2]
         output = output.unsqueeze(-1) if self.flat else output
@@ -48,7 +60,7 @@ class Head(NamedTuple):
         return logs - logs.mean(-1, keepdim=True)
 
     def output(self, scores: torch.Tensor) -> torch.Tensor:
-        """What the module would emit for these scores."""
+        """Convert scores to the form of the module's output."""
         if self.link == "sigmoid":
             scores = scores.sigmoid()
         elif self.link != "identity":
@@ -56,7 +68,7 @@ class Head(NamedTuple):
         return scores.squeeze(-1) if self.flat else scores
 
     def prediction(self, scores: torch.Tensor) -> torch.Tensor:
-        """A probability for each class or label; a regressor's scores as they are."""
+        """Convert scores to probabilities. A regressor's scores are returned unchanged."""
         if self.task == "regression":
             return scores
         if self.task == "multiclass":
@@ -67,13 +79,13 @@ class Head(NamedTuple):
         return scores.sigmoid().clamp(limits.tiny, 1 - limits.eps)
 
     def moments(self, output: torch.Tensor) -> torch.Tensor:
-        """The prediction behind an output, and after it the variances, if there are any."""
+        """Convert the module's output to predictions, followed by any variances."""
         if self.normal:
             return torch.cat(mean_and_variance(output), dim=-1)
         return self.prediction(self.scores(output))
 
     def target(self, y: torch.Tensor, rows: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """`y` for the criterion: in the output's shape, so that nothing is broadcast."""
+        """Give `y` the output's shape and dtype, so that the criterion doesn't broadcast."""
         if self.task == "multiclass":
             return y
         return y.to(dtype).reshape(rows if self.flat else (*rows, -1))

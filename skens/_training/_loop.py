@@ -8,8 +8,8 @@ import torch
 
 from skens._training._adapter import NetAdapter
 from skens._training._engine import Engine, SkorchEngine
-from skens._training._interrupts import stoppable_by_callbacks
 from skens._training._monitor import TrainingMonitor
+from skens._utils._interrupt import stoppable_by_callbacks
 from skens._utils._seeds import seeded
 
 MakeEngine = Callable[[Sequence[NetAdapter]], Engine]

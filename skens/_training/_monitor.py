@@ -15,7 +15,7 @@ _REPORT_SECONDS = 0.1
 
 
 class TrainingMonitor:
-    """The epoch loop calls its hooks."""
+    """Writes checkpoints and reports progress. The epoch loop calls its hooks."""
 
     def __init__(
         self,
@@ -28,14 +28,14 @@ class TrainingMonitor:
         self._reported = -math.inf
 
     def on_train_begin(self) -> None:
-        """Continue from the checkpoint, if there is one. The global generators are seeded."""
+        """Restore the checkpoint, if there is one. Call this after seeding the generators."""
         if self._checkpoint is not None:
             self._checkpoint.restore()
             self._restored = [member.fraction_done for member in self._members]
         self.report()
 
     def on_batch_end(self) -> None:
-        """Report, unless that was done just now."""
+        """Report progress, at most ten times a second."""
         if self._report is not None and time.monotonic() - self._reported > _REPORT_SECONDS:
             self.report()
 

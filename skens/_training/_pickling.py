@@ -10,18 +10,16 @@ from skorch import NeuralNet
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from skens._training._skorch import from_state
 from skens._utils._parametrized import reduce_parametrized
 
 
 def reduce_net(item: object) -> Any:
-    """For `Pickler.reducer_override`: how to pickle nets and parametrized layers.
+    """Reduce nets and parametrized layers, as a `Pickler.reducer_override`.
 
-    skorch nests pickles of its own, which fail on a class in a notebook, and torch refuses a
-    parametrized layer.
+    skorch's nested pickles fail on a class from a notebook, and torch refuses parametrized layers.
     """
     if isinstance(item, NeuralNet):
-        return from_state, (type(item), {}), vars(item), None, None, _set_attributes
+        return object.__new__, (type(item),), vars(item), None, None, _set_attributes
     if isinstance(item, nn.Module) and is_parametrized(item):
         return reduce_parametrized(item)
     return NotImplemented
@@ -38,7 +36,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def dumps(value: object) -> bytes:
-    """`value` for another process, with the classes and functions that it can't import."""
+    """Pickle `value` for another process, with the classes and functions that it can't import."""
     stream = io.BytesIO()
     _Pickler(stream).dump(value)
     return stream.getvalue()

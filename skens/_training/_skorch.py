@@ -1,4 +1,4 @@
-"""What we need to know about, and do to, any skorch net."""
+"""Inspect, copy and move any skorch net."""
 
 from __future__ import annotations
 
@@ -6,15 +6,19 @@ import copy
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from skorch import NeuralNet
 from skorch.callbacks import EpochScoring
 from skorch.history import History
 
-from skens._utils._tensors import send
+from skens._utils._tensors import Cast, float_type, send
+from skens._utils._typing import Device
 
+T = TypeVar("T")
+
+# Methods that are defined in these modules don't count as overridden.
 _STOCK_MODULES = {
     "skorch.net",
     "skorch.classifier",
@@ -23,11 +27,16 @@ _STOCK_MODULES = {
     "skens.nets._base",
     "skens.nets._estimators",
 }
-_scalings: weakref.WeakKeyDictionary[NeuralNet, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_scalings: weakref.WeakKeyDictionary[NeuralNet, dict] = weakref.WeakKeyDictionary()
+
+
+def is_skens_net(estimator: object) -> bool:
+    """Return whether `estimator` is a NetClassifier or NetRegressor."""
+    return hasattr(estimator, "_adapt_to")
 
 
 def overridden(net: NeuralNet, names: Iterable[str]) -> str | None:
-    """The first of the named methods that the user has replaced, or None."""
+    """Return the first of the named methods that the user has overridden, or None."""
     for name in names:
         method = getattr(type(net), name, None)
         if method is None or isinstance(method, property):
@@ -41,10 +50,7 @@ def overridden(net: NeuralNet, names: Iterable[str]) -> str | None:
 
 @contextmanager
 def temporarily(target: object, **attributes: object) -> Iterator[None]:
-    """Set attributes on an object for the length of a `with` block.
-
-    skorch has no hooks for what the callers change so, such as the loss inside `train_step`.
-    """
+    """Set attributes on an object inside a `with` block, for what skorch has no hook to change."""
     state = vars(target)
     before = {name: state[name] for name in attributes if name in state}
     state.update(attributes)
@@ -56,27 +62,32 @@ def temporarily(target: object, **attributes: object) -> Iterator[None]:
         state.update(before)
 
 
-def own_fit(net: NeuralNet) -> str | None:
-    """The method by which a net takes over its whole training, so that only it can run it."""
-    return overridden(net, ("fit", "partial_fit", "fit_loop"))
-
-
 def has_callback(net: NeuralNet, kind: type) -> bool:
-    """Whether a net, initialised or not, is given a callback of this kind."""
+    """Return whether the net's `callbacks` parameter has an instance or subclass of `kind`."""
     items = net.callbacks if isinstance(net.callbacks, list | tuple) else ()
     given = [item[1] if isinstance(item, list | tuple) else item for item in items]
     return any(issubclass(each if isinstance(each, type) else type(each), kind) for each in given)
 
 
-def is_splitter(train_split: Any) -> bool:
-    """Whether a net's `train_split` is one of scikit-learn's splitters, and not a function."""
+def is_splitter(train_split: object) -> bool:
+    """Return whether a net's `train_split` is a scikit-learn splitter rather than a callable."""
     return hasattr(train_split, "get_n_splits") and not callable(train_split)
 
 
-def scale_targets(net: NeuralNet, y: torch.Tensor) -> torch.Tensor:
-    """Values in the units of y, in those that the module of a NetRegressor learns.
+def input_cast(net: NeuralNet, kinds: tuple[str, ...]) -> Cast:
+    """Return the cast of inputs to `kinds`, for the dtype and device of the net's module."""
+    return Cast(kinds, float_type(net.module_), net.device or "cpu")
 
-    The mean and scale are moved to a device once, and kept where no pickle of the net sees them.
+
+def fitted_parts(net: NeuralNet, kind: type[T]) -> list[T]:
+    """Return the net's fitted attributes of one type, such as its modules or optimizers."""
+    return [x for name, x in vars(net).items() if name.endswith("_") and isinstance(x, kind)]
+
+
+def scale_targets(net: NeuralNet, y: torch.Tensor) -> torch.Tensor:
+    """Standardize targets for a NetRegressor's module.
+
+    The mean and scale are copied to a device once, and cached outside the net and its pickles.
     """
     mean, scale = net.target_mean_, net.target_scale_
     known, key = _scalings.setdefault(net, {}), (y.device, y.dtype, mean.tobytes(), scale.tobytes())
@@ -86,16 +97,18 @@ def scale_targets(net: NeuralNet, y: torch.Tensor) -> torch.Tensor:
 
 
 def unfitted_copy(net: NeuralNet) -> NeuralNet:
-    """A clone that is quick to make, and shares the things that are too large to copy."""
+    """Clone a net quickly. The clone shares the parameters that may hold data."""
     params = net.get_params(deep=False)
     holds_data = ("train_split", "dataset")  # a predefined split holds the validation set
     memo = {id(params[name]): params[name] for name in holds_data if name in params}
     return type(net)(**deep_copy(params, memo))
 
 
-def deep_copy(parts: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
-    """A deep copy of a net's parts, also of the modules that torch can't copy unaided."""
-    modules = [part for part in parts.values() if isinstance(part, torch.nn.Module)]
+def deep_copy(value: T, memo: dict[int, Any] | None = None) -> T:
+    """Copy a module or a dict of a net's parts, including tensors that `deepcopy` fails on."""
+    memo = {} if memo is None else memo
+    parts = value.values() if isinstance(value, dict) else [value]
+    modules = [part for part in parts if isinstance(part, torch.nn.Module)]
     for layer in (layer for module in modules for layer in module.modules()):
         if isinstance(layer, torch.jit.ScriptModule):
             raise TypeError(
@@ -106,52 +119,44 @@ def deep_copy(parts: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
             if isinstance(held, torch.nn.UninitializedBuffer):  # of a lazy layer
                 where: dict[str, Any] = {"device": held.device, "dtype": held.dtype}
                 memo[id(held)] = type(held)(**where)
-            elif isinstance(held, torch.Tensor) and not held.is_leaf:  # as weight_norm leaves
+            elif isinstance(held, torch.Tensor) and not held.is_leaf:  # left by weight_norm
                 memo[id(held)] = held.detach().clone()
-    return copy.deepcopy(parts, memo)
-
-
-def from_state(cls: type, state: dict[str, Any]) -> NeuralNet:
-    """The net with these attributes. skorch's own copying fails on classes that are local."""
-    net: NeuralNet = object.__new__(cls)
-    vars(net).update(state)
-    return net
+    return copy.deepcopy(value, memo)
 
 
 def fitted_copy(net: NeuralNet) -> NeuralNet:
-    """An independent copy of a net, also in the middle of its training."""
+    """Copy a net, even during its training. skorch's own copying fails on local classes."""
     memo: dict[int, Any] = {id(net.history): copy_history(net.history)}
     memo[id(net.train_split)] = net.train_split
     for _, callback in net.callbacks_:
         if isinstance(callback, EpochScoring):  # its cache holds tensors inside a graph
             memo.update({id(callback.y_preds_): [], id(callback.y_trues_): []})
-    return from_state(type(net), deep_copy(vars(net), memo))
+    copied: NeuralNet = object.__new__(type(net))
+    vars(copied).update(deep_copy(vars(net), memo))
+    return copied
 
 
 def copy_history(history: History) -> History:
-    """A copy that shares the finished batches' records, which nothing changes."""
+    """Copy a history. The records of finished batches never change, so they are shared."""
     return History({**epoch, "batches": list(epoch["batches"])} for epoch in history)
 
 
-def move(net: NeuralNet, device: Any) -> None:
+def move(net: NeuralNet, device: Device) -> None:
     """Move a fitted net, with its optimizer's state, to another device."""
     if torch.device(net.device or "cpu") == torch.device(device):
         return
     net.device = device
-    parts = [part for name, part in vars(net).items() if name.endswith("_")]
-    for part in parts:
-        if isinstance(part, torch.nn.Module):
-            part.to(device)
-    for part in parts:
-        if isinstance(part, torch.optim.Optimizer):
-            part.load_state_dict(part.state_dict())  # which puts the state where the weights are
+    for module in fitted_parts(net, torch.nn.Module):
+        module.to(device)
+    for optimizer in fitted_parts(net, torch.optim.Optimizer):
+        optimizer.load_state_dict(optimizer.state_dict())  # moves the state to the weights' device
 
 
 def make_portable(net: NeuralNet) -> None:
-    """Have skorch pickle more of a net in the way that opens on a machine without its device.
+    """Extend `cuda_dependent_attributes_`, so that the net's pickle loads without its device.
 
-    A module instance and a scheduler hold the net's tensors too. The history joins them for speed:
-    this way skips joblib's slow, pure-Python pickler.
+    A module instance and a scheduler hold the net's tensors too. The history is listed for speed:
+    skorch pickles these attributes itself, which bypasses joblib's pure-Python pickler.
     """
     prefixes = ["history_", "_history", "module"]
     if torch.device(net.device or "cpu").type != "cpu":

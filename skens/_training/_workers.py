@@ -5,26 +5,29 @@ from __future__ import annotations
 import functools
 import tempfile
 import threading
+import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import joblib
 import torch
 from sklearn.utils.parallel import Parallel, delayed
 
-from skens._training._channel import FolderChannel, ProgressChannel
-from skens._training._cluster import Cluster, current_worker, is_dask, on_the_workers_cores
+from skens._training._channel import FolderChannel, ProgressChannel, SchedulerChannel
+from skens._training._cluster import Cluster, current_worker, is_dask, worker_thread_limits
 from skens._utils._warnings import warn
 
+T = TypeVar("T")
+
 # A member draws from the global generators, which all threads of a process share. So trainings
-# take turns, also where joblib or Dask runs several of them in one process.
+# hold this lock, since joblib or Dask may run several of them in one process.
 GENERATORS = threading.RLock()
 
 
 class Workers:
-    """The workers that `n_jobs` and joblib's settings give. Without either, `default` of them."""
+    """The workers that `n_jobs` and joblib's configuration ask for, or else `default` workers."""
 
     def __init__(self, n_jobs: int | None, default: int) -> None:
         backend, configured = joblib.parallel.get_active_backend()
@@ -40,22 +43,20 @@ class Workers:
 
     @property
     def elsewhere(self) -> bool:
-        """Whether the work leaves this thread."""
+        """Whether tasks run outside this thread."""
         return self.count > 1 or self._cluster is not None
 
     @contextmanager
     def channel(self) -> Iterator[ProgressChannel]:
-        """A channel that these workers reach."""
+        """Open a progress channel that these workers can reach."""
         if self._cluster is not None:
-            yield self._cluster.channel()
+            yield SchedulerChannel(uuid.uuid4().hex, self._cluster.client)
             return
         with tempfile.TemporaryDirectory(prefix="skens-", ignore_cleanup_errors=True) as folder:
             yield FolderChannel(folder)
 
-    def map(
-        self, function: Callable[[Any, Any], Any], tasks: Sequence[Any], data: Any
-    ) -> list[Any]:
-        """`function(task, data)` for each task. The workers' warnings are given here."""
+    def map(self, function: Callable[..., T], tasks: Sequence[object], data: object) -> list[T]:
+        """Call ``function(task, data)`` for each task, and reissue the workers' warnings here."""
         run = functools.partial(_in_worker, function, torch.get_default_dtype())
         if self._cluster is None:
             # joblib would map large arrays read-only, which torch can't share.
@@ -69,17 +70,17 @@ class Workers:
 
 
 def _in_worker(
-    function: Callable[[Any, Any], Any], dtype: torch.dtype, task: Any, data: Any
-) -> tuple[Any, list[tuple[type[Warning], str]]]:
-    # Workers of a member's own would oversubscribe the cores, and might wait for our turn to end.
+    function: Callable[..., T], dtype: torch.dtype, task: object, data: object
+) -> tuple[T, list[tuple[type[Warning], str]]]:
+    # A member's nested workers would oversubscribe the cores, and might deadlock on GENERATORS.
     with (
         GENERATORS,
-        on_the_workers_cores(),
+        worker_thread_limits(),
         joblib.parallel_config(backend="sequential"),
         warnings.catch_warnings(record=True) as seen,
     ):
         before = torch.get_default_dtype()
-        torch.set_default_dtype(dtype)  # modules are made here, and must be as the caller's would
+        torch.set_default_dtype(dtype)  # the caller's, since modules are built here
         try:
             result = function(task, data)
         finally:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
+from sklearn.utils.validation import validate_data
 
 from skens._utils._typing import Labels
 from skens._utils._warnings import warn
@@ -31,25 +33,14 @@ def check_features(
     elif names is None and fitted is not None:
         warn(f"X does not have valid feature names, but {owner} was fitted with feature names")
     elif names is not None and fitted is not None and list(names) != list(fitted):
-        raise ValueError(_name_differences(set(map(str, names)), set(fitted)))
+        # This raises scikit-learn's error, which lists the differences.
+        header = pd.DataFrame(columns=list(dict.fromkeys(map(str, names))))
+        validate_data(estimator, header, reset=False, skip_check_array=True)
     expected = getattr(estimator, "n_features_in_", None)
     if None not in (count, expected) and count != expected:
         raise ValueError(
             f"X has {count} features, but {owner} is expecting {expected} features as input."
         )
-
-
-def _name_differences(names: set[str], fitted: set[str]) -> str:
-    lines = ["The feature names should match those that were passed during fit."]
-    for heading, diff in (
-        ("Feature names unseen at fit time:", sorted(names - fitted)),
-        ("Feature names seen at fit time, yet now missing:", sorted(fitted - names)),
-    ):
-        if diff:
-            lines += [heading, *(f"- {name}" for name in diff[:5]), *["- ..."] * (len(diff) > 5)]
-    if names == fitted:
-        lines.append("Feature names must be in the same order as they were in fit.")
-    return "\n".join(lines) + "\n"
 
 
 def check_input_features(estimator: BaseEstimator, input_features: Labels | None) -> None:

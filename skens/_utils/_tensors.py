@@ -64,11 +64,11 @@ def send(tensor: torch.Tensor, device: Device, dtype: torch.dtype | None = None)
 
 
 class Cast(NamedTuple):
-    """The dtypes and the device that a module expects of its input."""
+    """The dtypes and the device that a module expects. By default the dtypes are left alone."""
 
-    kinds: tuple[str, ...] | None  # "float", "int64" or "bool" per tensor; None changes nothing
-    float_type: torch.dtype
-    device: Device
+    kinds: tuple[str, ...] | None = None  # "float", "int64" or "bool" for each tensor
+    float_type: torch.dtype = torch.float32
+    device: Device = "cpu"
 
     def one(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """Convert the input's tensor at position `index`."""

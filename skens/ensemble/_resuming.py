@@ -126,7 +126,7 @@ def _fit_inputs(ensemble: BaseEstimator, data: Data) -> Iterator[tuple[str, obje
         elif isinstance(value, FrozenEstimator):
             value = type(value)  # a member that is not trained
         elif isinstance(value, torch.nn.Module) and reinitialize and "criterion" not in name:
-            value = deep_copy({"": value}, {})[""]
+            value = deep_copy(value)
             with seeded(0), contextlib.suppress(ValueError):  # what is drawn anew doesn't count
                 reinitialize(value)
         yield name, value

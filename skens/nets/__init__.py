@@ -4,8 +4,7 @@ from skens._table._encoder import TableEncoder
 from skens._utils._public import publish as _publish
 from skens.nets._embedding import TableEmbedding
 from skens.nets._estimators import NetClassifier, NetRegressor
-from skens.nets._mlp import MLP
-from skens.nets._soft_tree import SoftTree
+from skens.nets._modules import MLP, SoftTree
 
 __all__ = ["MLP", "NetClassifier", "NetRegressor", "SoftTree", "TableEmbedding", "TableEncoder"]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,8 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from skens._stack._links import FIRST_LAYERS, LINKS, Backward
 from skens._stack._rules import rule
-from skens.nets._penalty import with_penalty
+from skens.nets._layout import Layout
+from skens.nets._modules import with_penalty
 
 _BIN_FEATURES, _LEVEL_FEATURES = 2, 4
 _CLIP = 3.0  # the size that a scaled number approaches
@@ -57,7 +57,7 @@ class TableEmbedding(nn.Module):
     gain: Tensor
     _static_forward = True
 
-    def __init__(self, layout: Mapping[str, Any], penalty: float = 0.0, gain: float = 1.0) -> None:
+    def __init__(self, layout: Layout, penalty: float = 0.0, gain: float = 1.0) -> None:
         super().__init__()
         self.penalty = penalty
         self.register_buffer("gain", torch.tensor([float(gain)]))
@@ -86,24 +86,24 @@ class TableEmbedding(nn.Module):
             nn.init.zeros_(self.level_weights)
 
     def forward(self, X: Tensor) -> Tensor:
-        """The features, of shape (n_samples, out_features)."""
+        """Compute the features, of shape (n_samples, out_features)."""
         tensors = {name: getattr(self, name) for name in _TENSORS if hasattr(self, name)}
         return embed_table(X, self.penalty * self.training, **tensors)
 
     def extra_repr(self) -> str:
-        """The number of features."""
+        """Show the number of features."""
         return f"out_features={self.out_features}"
 
 
-def count_features(layout: Mapping[str, Any]) -> int:
-    """The number of features that a layout gives."""
+def count_features(layout: Layout) -> int:
+    """Return the number of features that a layout gives."""
     widths = {"number_columns": 1, "flagged": 1, "binned": _BIN_FEATURES, "indicators": 1}
     widths["level_columns"] = 1 + _LEVEL_FEATURES
     return sum(width * layout[name].shape[-1] for name, width in widths.items() if name in layout)
 
 
 def embed_table(x: Tensor, penalty: float, **tensors: Tensor) -> Tensor:
-    """The layer as a function, which a stack records as one operation."""
+    """Apply the layer as a function, which a stack records as one operation."""
     if has_torch_function((x,)) and not torch.compiler.is_compiling():
         return handle_torch_function(embed_table, (x,), x, penalty, **tensors)
     stacked = {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
@@ -126,7 +126,7 @@ FIRST_LAYERS.add(_chain_link)
 
 
 def embed_stacked(x: Tensor, penalty: float, tensors: Mapping[str, Tensor]) -> Tensor:
-    """Several members' features as (members, features, rows), from `x` in that layout.
+    """Embed `x` of shape (members, columns, rows), to the shape (members, features, rows).
 
     Each of the layer's `tensors` has a first axis of members.
     """
@@ -168,24 +168,24 @@ def _levels(x: Tensor, tensors: Mapping[str, Tensor]) -> list[Tensor]:
     known = (codes >= 0) & (codes < sizes.unsqueeze(2))
     rows = (torch.where(known, codes, -1.0) + 1).long() + first_rows.unsqueeze(2)
     rows = _across_members(rows, tensors["level_counts"])
-    frequency, trust = F.embedding(rows, tensors["level_counts"].flatten(0, 1)).unbind(3)
+    frequency, shrinkage = F.embedding(rows, tensors["level_counts"].flatten(0, 1)).unbind(3)
     learned = F.embedding(rows, tensors["level_weights"].flatten(0, 1))
-    return [frequency, _packed((learned * trust.unsqueeze(3)).transpose(2, 3)).flatten(1, 2)]
+    return [frequency, _packed((learned * shrinkage.unsqueeze(3)).transpose(2, 3)).flatten(1, 2)]
 
 
 def _packed(x: Tensor) -> Tensor:
-    """Unlike `contiguous`, this leaves a graph that is exported from one row open to any number."""
+    """Copy contiguously. `contiguous` would fix the batch size of a graph traced on one row."""
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def _select(x: Tensor, features: Tensor) -> Tensor:
-    """Each member's `features` of `x`, copied as whole lines."""
+    """Select each member's `features` from the second axis of `x`."""
     selected = x.flatten(0, 1).index_select(0, _across_members(features, x).flatten())
     return selected.reshape(*features.shape, x.shape[2])
 
 
 def _across_members(positions: Tensor, values: Tensor) -> Tensor:
-    """Each member's positions on the second axis of `values`, as those in the first two joined."""
+    """Convert each member's positions on axis 1 to positions in ``values.flatten(0, 1)``."""
     n_members, size = values.shape[:2]
     starts = torch.arange(n_members, device=positions.device) * size
     return positions + starts.reshape(n_members, *[1] * (positions.ndim - 1))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNetClassifier, NeuralNetRegressor
+from torch import nn
 
 from skens._data._data import Data
 from skens._training._batches import Batches
@@ -15,9 +17,10 @@ from skens._training._head import Head, mean_and_variance, primary
 from skens._training._skorch import scale_targets
 from skens._utils._checks import check_option, check_positive
 from skens._utils._docs import documented
+from skens._utils._typing import ArrayLike, InputLike, TensorTree
 from skens.nets import _defaults
-from skens.nets._base import BaseNet, with_skorchs_parameters
-from skens.nets._mlp import MLP
+from skens.nets._base import BaseNet, ModuleLike, with_inherited_parameters
+from skens.nets._modules import MLP
 from skens.nets._predict import predict_moments
 
 _PARTS = {
@@ -33,8 +36,8 @@ encode : bool or "auto", default="auto"
 """,
     "training": """
 optimizer : torch optimizer class, default=torch.optim.AdamW
-    Unless `optimizer__weight_decay` is given there is no decay, which is plain Adam; except with
-    `MLP`, whose decay is set from the data, in `weight_decay_`.
+    Unless `optimizer__weight_decay` is given, the weight decay of an `MLP` is set from the data and
+    stored in `weight_decay_`. Other modules get none, which makes AdamW plain Adam.
 lr : float or "auto", default="auto"
     The highest learning rate. "auto" is 0.01 for `MLP` (less for layers wider than 128), 0.03 for
     `SoftTree` and 0.003 for other modules.
@@ -43,22 +46,22 @@ lr_schedule : {"auto", "cosine", "constant"}, default="auto"
     unless there is an `LRScheduler` callback; for `MLP` and `SoftTree` with ``lr="auto"`` it is a
     short warm-up and a linear decay instead.
 max_epochs : int or "auto", default="auto"
-    "auto" follows the number of rows, and stands in `max_epochs_`; in `partial_fit` it is one
-    epoch. With "auto", `MLP` and `SoftTree` hold rows out, stop when their loss on those no longer
-    falls, and keep the weights of their best epoch.
+    "auto" depends on the number of rows, and is stored in `max_epochs_`; in `partial_fit` it is one
+    epoch. With "auto", `MLP` and `SoftTree` use built-in early stopping: they hold rows out, stop
+    when their loss on those no longer falls, and keep the weights of their best epoch.
 batch_size : int or "auto", default="auto"
-    "auto" follows the number of rows, and stands in `batch_size_`.
+    "auto" depends on the number of rows, and is stored in `batch_size_`.
 train_split : callable or scikit-learn splitter, optional
     The validation rows, such as ``skorch.dataset.ValidSplit(5)`` or ``TimeSeriesSplit()``. By
-    default a net that stops by itself holds out a tenth of 100 rows or more, and any other none.
+    default only built-in early stopping holds rows out: a tenth, if there are at least 100.
 """,
     "attributes": """
 encoder_ : TableEncoder
     The fitted encoder, if the input is encoded.
 best_epoch_ : int
-    The epoch whose weights were kept, counted from 1, if the net stopped by itself.
+    The epoch whose weights were kept, counted from 1. Only with built-in early stopping.
 held_out_rows_ : ndarray
-    The positions in `X` of the rows that chose that epoch.
+    The positions in `X` of the validation rows of built-in early stopping.
 """,
     "rest": """
 random_state : int or RandomState, optional
@@ -73,7 +76,7 @@ verbose : int, default=0
 
 
 @documented(_PARTS)
-@with_skorchs_parameters
+@with_inherited_parameters
 class NetClassifier(BaseNet, NeuralNetClassifier):
     """A skorch classifier that needs no tuning, and takes any labels, types and weights.
 
@@ -107,44 +110,19 @@ class NetClassifier(BaseNet, NeuralNetClassifier):
 
     def __init__(
         self,
-        module: Any = MLP,
+        module: ModuleLike = MLP,
         *,
-        encode: bool | str = "auto",
-        criterion: Any = "auto",
-        optimizer: Any = torch.optim.AdamW,
-        lr: float | str = "auto",
-        lr_schedule: str = "auto",
-        max_epochs: int | str = "auto",
-        batch_size: int | str = "auto",
-        train_split: Any = None,
-        class_weight: Any = None,
-        classes: Any = None,
-        random_state: Any = None,
-        verbose: int = 0,
+        class_weight: dict | list[dict] | str | None = None,
+        classes: ArrayLike | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            module,
-            criterion=criterion,
-            optimizer=optimizer,
-            lr=lr,
-            max_epochs=max_epochs,
-            batch_size=batch_size,
-            train_split=train_split,
-            classes=classes,
-            verbose=verbose,
-            **kwargs,
-        )
-        self.encode = encode
-        self.lr_schedule = lr_schedule
+        super().__init__(module, classes=classes, **kwargs)
         self.class_weight = class_weight
-        self.random_state = random_state
 
     @property
     def classes_(self) -> np.ndarray:
         """The labels, sorted. For multi-label `y`, the numbers of its columns."""
-        classes: np.ndarray = self.classes_inferred_
-        return np.arange(len(classes)) if hasattr(self, "_scoring") else classes
+        return np.arange(len(self.classes_inferred_)) if self._scoring else self.classes_inferred_
 
     def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
         self.classes_inferred_: Any = data.classes
@@ -154,35 +132,34 @@ class NetClassifier(BaseNet, NeuralNetClassifier):
 
     def partial_fit(
         self,
-        X: Any,
-        y: Any = None,
-        classes: Any = None,
-        sample_weight: Any = None,
-        groups: Any = None,
+        X: InputLike,
+        y: ArrayLike | None = None,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> NetClassifier:
         """Train further, as `fit` does. The first call takes all labels in `classes`."""
-        resume = bool(self.initialized_)
-        return self._train(X, y, sample_weight, groups, classes, resume=resume, partial=True)
+        return self._fit((X, y, sample_weight, groups), classes, partial=True)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """The probabilities, of shape (n_samples, n_classes), in the order of `classes_`."""
+    def predict_proba(self, X: InputLike) -> np.ndarray:
+        """Predict probabilities, of shape (n_samples, n_classes), in the order of `classes_`."""
         return self._predict(X)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The most probable label; for multi-label `y`, whether each is more likely than not."""
+    def predict(self, X: InputLike) -> np.ndarray:
+        """Predict the most probable label, or for multi-label `y` the labels above 0.5."""
         proba = self.predict_proba(X)
         if self._label_type is not None:
             return (proba > 0.5).astype(self._label_type)
         return self.classes_[proba.argmax(axis=1)]
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
 
 
 @documented(_PARTS)
-@with_skorchs_parameters
+@with_inherited_parameters
 class NetRegressor(BaseNet, NeuralNetRegressor):
     """A skorch regressor that needs no tuning, for scalar or vector targets of any scale.
 
@@ -197,7 +174,7 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
         With `distribution`: the factor on the predicted variances. A net learns them from its
         errors on the training rows, which are smaller than those on new rows. "auto" allows for
         that with `MLP` and `SoftTree`, by up to 3 where there are few rows for each feature. It is
-        1 if they stop by themselves, and for other modules. It stands in `variance_factor_`.
+        1 with built-in early stopping, and for other modules. It is stored in `variance_factor_`.
     {encode}
     criterion : torch criterion or "auto", default="auto"
         The loss, on the scaled targets. "auto" is `MSELoss`, or with `distribution`
@@ -225,40 +202,17 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
 
     def __init__(
         self,
-        module: Any = MLP,
+        module: ModuleLike = MLP,
         *,
         distribution: str | None = None,
         variance_factor: float | str = "auto",
-        encode: bool | str = "auto",
-        criterion: Any = "auto",
-        optimizer: Any = torch.optim.AdamW,
-        lr: float | str = "auto",
-        lr_schedule: str = "auto",
-        max_epochs: int | str = "auto",
-        batch_size: int | str = "auto",
-        train_split: Any = None,
         scale_target: bool | str = "auto",
-        random_state: Any = None,
-        verbose: int = 0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            module,
-            criterion=criterion,
-            optimizer=optimizer,
-            lr=lr,
-            max_epochs=max_epochs,
-            batch_size=batch_size,
-            train_split=train_split,
-            verbose=verbose,
-            **kwargs,
-        )
-        self.encode = encode
-        self.lr_schedule = lr_schedule
+        super().__init__(module, **kwargs)
         self.distribution = distribution
         self.variance_factor = variance_factor
         self.scale_target = scale_target
-        self.random_state = random_state
 
     def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
         check_option("scale_target", self.scale_target, ["auto", True, False])
@@ -272,10 +226,10 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
     def _prepare_training(self, data: Data, rows: np.ndarray, held_out: Batches | None) -> None:
         super()._prepare_training(data, rows, held_out)
         if not hasattr(self, "target_mean_"):
-            # Folds can share a stack only if they share the scale. Those that stop fill their own.
-            rows = np.arange(len(data)) if held_out is None else rows
+            # Without early stopping, folds share the scaling so that they can share a stack.
+            y = data.y[data.nonzero_rows(None if held_out is None else rows)]
             self._flat_target = data.labels.ndim == 1
-            self.target_mean_, self.target_scale_ = self._target_scaling(data, rows)
+            self.target_mean_, self.target_scale_ = self._target_scaling(y)
 
     def _check_distribution(self) -> None:
         check_option("distribution", self.distribution, [None, "normal"])
@@ -308,9 +262,9 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
         size = data.inputs.row_size if encoded else self.module_sizes_["n_inputs"], units
         if hasattr(self, "weight_decay_"):
             self.weight_decay_ *= _defaults.decay_factor_for_variances(*size)
-        # A net that stops by itself has not yet shrunk its variance to its training errors.
+        # A net that stops early has not yet shrunk its variance to its training errors.
         if self.variance_factor == "auto" and not (self._partial or self._stopping):
-            n_rows = len(data) if data.weights is None else int(np.count_nonzero(data.weights))
+            n_rows = len(data.nonzero_rows())
             decay = self.get_params_for("optimizer").get("weight_decay", 0.0)
             self.variance_factor_ = _defaults.variance_factor(n_rows, *size, decay)
 
@@ -321,31 +275,30 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
             defaults["param_groups"] = [("*.bias", {"weight_decay": 0.0})]
         return defaults
 
-    def _target_scaling(self, data: Data, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scaled = self.scale_target
+    def _target_scaling(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scaled, criterion = self.scale_target, self.criterion
         if scaled == "auto":
-            kind = (
-                self.criterion if isinstance(self.criterion, type | str) else type(self.criterion)
-            )
-            unitless = kind in ("auto", torch.nn.MSELoss, torch.nn.L1Loss, torch.nn.GaussianNLLLoss)
-            scaled = unitless and not isinstance(self.module, torch.nn.Module)
+            kind = criterion if isinstance(criterion, type | str) else type(criterion)
+            unitless = kind in ("auto", nn.MSELoss, nn.L1Loss, nn.GaussianNLLLoss)
+            scaled = unitless and not isinstance(self.module, nn.Module)
         if not scaled:
-            return np.zeros(data.n_outputs), np.ones(data.n_outputs)
-        rows = rows if data.weights is None else rows[data.weights[rows] > 0]
-        mean, scale = data.y[rows].mean(axis=0), data.y[rows].std(axis=0)
-        constant = np.ptp(data.y[rows], axis=0) <= 1e-14 * np.abs(mean)
-        scale = np.where(constant, 1e-3 * np.where(mean == 0, 1.0, np.abs(mean)), scale)
-        # Boosting's members each predict a part of a sum, which holds the mean already.
+            return np.zeros(y.shape[1]), np.ones(y.shape[1])
+        mean = y.mean(axis=0)
+        constant = np.ptp(y, axis=0) <= 1e-14 * np.abs(mean)
+        scale = np.where(constant, 1e-3 * np.where(mean == 0, 1.0, np.abs(mean)), y.std(axis=0))
+        # A boosted member predicts a term of a sum, which includes the mean already.
         return np.zeros_like(mean) if hasattr(self, "_uncentered") else mean, scale
 
-    def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Any:
-        """The criterion, on the scaled targets."""
+    def get_loss(
+        self, y_pred: TensorTree, y_true: TensorTree, X: TensorTree = None, training: bool = False
+    ) -> torch.Tensor:
+        """Compute the criterion on the scaled targets."""
         y = scale_targets(self, torch.as_tensor(y_true, device=self.device))
         y = y.to(primary(y_pred).dtype)
         if not self.distribution:
             return self.criterion_(y_pred, y)
         mean, variance = mean_and_variance(primary(y_pred))
-        if type(self.criterion_) is torch.nn.GaussianNLLLoss:
+        if type(self.criterion_) is nn.GaussianNLLLoss:
             # The likelihood's gradient neglects the rows that are fitted worst. So each row's is
             # scaled by a power of its variance (β-NLL; Seitzer et al., 2022), and the loss is not.
             mean = mean.detach().lerp(mean, variance.detach() ** 0.5)
@@ -354,28 +307,27 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
 
     def partial_fit(
         self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        groups: Any = None,
+        X: InputLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
         *,
         classes: None = None,  # metadata routing fails without it, since skorch 1.4 names it
     ) -> NetRegressor:
         """Train further, as `fit` does. The first call sets the targets' scale."""
         check_option("classes", classes, [None])
-        resume = bool(self.initialized_)
-        return self._train(X, y, sample_weight, groups, None, resume=resume, partial=True)
+        return self._fit((X, y, sample_weight, groups), None, partial=True)
 
     @property
-    def predict_proba(self) -> Any:
-        """Absent: skorch gives every net this method, and scikit-learn would believe it."""
+    def predict_proba(self) -> NoReturn:
+        """Not available. skorch defines it for all nets, which would mislead scikit-learn."""
         raise AttributeError("NetRegressor has no predict_proba. Use predict.")
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictions, in the shape and units of the `y` given to `fit`.
+    def predict(self, X: InputLike, return_std: bool = False) -> np.ndarray | tuple:
+        """Predict targets, in the shape and units of the `y` given to `fit`.
 
-        With `return_std`, which needs ``distribution="normal"``, a pair of them and the standard
-        deviations of the noise.
+        With `return_std`, which needs ``distribution="normal"``, return the predictions and the
+        standard deviations of the noise.
         """
         check_option("return_std", return_std, [False, True])
         if not return_std:
@@ -392,7 +344,7 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
     def _shaped(self, values: np.ndarray) -> np.ndarray:
         return values[:, 0] if self._flat_target else values
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags

@@ -1,9 +1,8 @@
-"""The statistics of a table's columns from which a `TableEmbedding` is made. None uses y."""
+"""Compute the column statistics of a `TableEmbedding`. None of them depends on y."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -14,28 +13,28 @@ from skens.nets import _defaults
 
 Layout = dict[str, np.ndarray]
 
-_LEAST_BINS = 4
-_BINS_IN_ALL = 1536  # over all columns; a wider table gets fewer for each, and then none
-_MOST_INDICATORS = 32  # for each category
-_SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 2**21, 512
-_TRUSTED_COUNT = 10  # of a level's rows, at which its embedding has half its full size
+_MIN_BINS = 4
+_TOTAL_BINS = 1536  # over all columns; a wider table gets fewer for each, and then none
+_MAX_ONE_HOT = 32  # levels of each categorical column
+_SAMPLE_VALUES, _MIN_SAMPLE_ROWS = 2**21, 512
+_PRIOR_COUNT = 10  # a level with this many rows has its embedding shrunk by half
 
 
 def find_layout(
-    matrix: np.ndarray, rows: np.ndarray, encoder: TableEncoder, *, more_to_come: bool
+    matrix: np.ndarray, rows: np.ndarray, encoder: TableEncoder, *, partial: bool
 ) -> Layout:
-    """The layout for some rows of an encoded table.
+    """Compute the statistics of some rows of an encoded table.
 
-    With `more_to_come` they are the start of a stream, in which a constant column may yet vary.
+    With `partial` more rows will follow, so a constant column may still vary.
     """
     layout: Layout = {}
     is_categorical, names = encoder._is_categorical, encoder._output_labels
     if len(numbers := np.flatnonzero(~is_categorical)):
-        size = min(len(rows), max(_LEAST_SAMPLE_ROWS, _SAMPLE_VALUES // len(numbers)))
+        size = min(len(rows), max(_MIN_SAMPLE_ROWS, _SAMPLE_VALUES // len(numbers)))
         picked = np.sort(np.random.default_rng(0).choice(rows, size, replace=False))
         sample = np.asarray(matrix[np.ix_(picked, numbers)], np.float64)
-        most_bins = _defaults.most_bins(len(rows))
-        layout |= _numbers(sample.T, [names[i] for i in numbers], most_bins, more_to_come)
+        max_bins = _defaults.max_bins(len(rows))
+        layout |= _numbers(sample.T, [names[i] for i in numbers], max_bins, partial)
         layout["number_columns"] = numbers
     counts = {
         column: np.bincount(matrix[rows, column].astype(np.intp) + 1)
@@ -50,36 +49,33 @@ def find_layout(
     return layout
 
 
-def _numbers(
-    columns: np.ndarray, names: Sequence[Any], most_bins: int, more_to_come: bool
-) -> Layout:
+def _numbers(columns: np.ndarray, names: list[Hashable], max_bins: int, partial: bool) -> Layout:
     present = [np.sort(column[~np.isnan(column)]) for column in columns]
-    center, factor = np.array(
-        [_scaling(*pair, more_to_come) for pair in zip(present, names, strict=True)]
-    ).T
+    scalings = [_scaling(*pair, partial) for pair in zip(present, names, strict=True)]
+    center, factor = np.transpose(scalings)
     flagged = np.flatnonzero([0 < len(values) < columns.shape[1] for values in present])
     binned = np.flatnonzero([np.count_nonzero(np.diff(values)) > 1 for values in present])
     layout = {"number_scaling": np.stack([center, factor]), "flagged": flagged}
-    n_bins = min(most_bins, _BINS_IN_ALL // max(1, len(binned)))
-    if n_bins >= _LEAST_BINS and len(binned):
+    n_bins = min(max_bins, _TOTAL_BINS // max(1, len(binned)))
+    if n_bins >= _MIN_BINS and len(binned):
         bins = [_bins((present[i] - center[i]) * factor[i], n_bins) for i in binned]
-        most = max(each.shape[1] for each in bins)
-        padded = [np.pad(each, ((0, 0), (0, most - each.shape[1]))) for each in bins]
+        width = max(each.shape[1] for each in bins)
+        padded = [np.pad(each, ((0, 0), (0, width - each.shape[1]))) for each in bins]
         layout |= {"binned": binned, "bins": np.stack(padded, axis=1)}
     return layout
 
 
-def _scaling(values: np.ndarray, name: Any, more_to_come: bool) -> tuple[float, float]:
-    """The center of some sorted values, and the factor that brings them to unit scale."""
+def _scaling(values: np.ndarray, name: Hashable, partial: bool) -> tuple[float, float]:
+    """Return the center of sorted values, and the factor that brings them to unit scale."""
     if not len(values):
-        return 0.0, float(more_to_come)
-    least, low, center, high, most = values[np.linspace(0, len(values) - 1, 5).round().astype(int)]
-    if most - least <= max(1e-14 * abs(center), 1e-30):
-        return center, more_to_come / max(abs(center), 1)
+        return 0.0, float(partial)
+    low, q1, center, q3, high = values[np.linspace(0, len(values) - 1, 5).round().astype(int)]
+    if high - low <= max(1e-14 * abs(center), 1e-30):
+        return center, partial / max(abs(center), 1)
     if np.count_nonzero(np.diff(values)) == 1:
-        center, spread = values.mean(), most - least
-    elif high > low:
-        spread = high - low
+        center, spread = values.mean(), high - low
+    elif q3 > q1:
+        spread = q3 - q1
     else:
         spread = 2 * values.std()
     if spread < 1e-5 * abs(center):
@@ -91,7 +87,7 @@ def _scaling(values: np.ndarray, name: Any, more_to_come: bool) -> tuple[float, 
 
 
 def _bins(values: np.ndarray, n_bins: int) -> np.ndarray:
-    """The slope, offset and mean of each bin's ramp, for sorted values.
+    """Return the slope, offset and mean of each bin's ramp, for sorted values.
 
     The edges are quantiles, in which a value that many rows share counts for less. Otherwise a
     column that is mostly zero would get hardly any bins.
@@ -109,11 +105,11 @@ def _bins(values: np.ndarray, n_bins: int) -> np.ndarray:
 
 
 def _indicators(counts: dict[int, np.ndarray]) -> Layout:
-    """`counts` has for each column the rows of its unknown levels, and then of each level."""
+    """Lay out the one-hot features. `counts` has each column's unknown levels first."""
     found = [
         (column, level, rows[level + 1] / rows.sum())
         for column, rows in counts.items()
-        for level in range(min(len(rows) - 1, _MOST_INDICATORS))
+        for level in range(min(len(rows) - 1, _MAX_ONE_HOT))
     ]
     table = np.array(found).reshape(-1, 3)
     return {"indicators": table[:, :2].T.astype(np.int64), "indicator_means": table[:, 2]}
@@ -122,13 +118,13 @@ def _indicators(counts: dict[int, np.ndarray]) -> Layout:
 def _levels(counts: dict[int, np.ndarray]) -> Layout:
     places, tables, first_row = [], [], 0
     for column, rows in counts.items():
-        if len(rows) - 1 <= _MOST_INDICATORS:
+        if len(rows) - 1 <= _MAX_ONE_HOT:
             continue
-        own = np.r_[1, rows[1:]].clip(1)  # an unknown level is taken to have one row
-        logs = np.log(own) - np.average(np.log(own), weights=rows)
+        sizes = np.r_[1, rows[1:]].clip(1)  # an unknown level is taken to have one row
+        logs = np.log(sizes) - np.average(np.log(sizes), weights=rows)
         spread = np.sqrt(np.average(logs**2, weights=rows))
-        trust = np.r_[0, own[1:] / (own[1:] + _TRUSTED_COUNT)]
-        tables.append(np.column_stack([0.3 * logs / max(spread, 0.3), trust]))
+        shrinkage = np.r_[0, sizes[1:] / (sizes[1:] + _PRIOR_COUNT)]
+        tables.append(np.column_stack([0.3 * logs / max(spread, 0.3), shrinkage]))
         places.append((column, first_row, len(rows) - 1))
         first_row += len(rows)
     if not places:

@@ -1,45 +1,48 @@
-"""Predict with a fitted net, on any form of X, with the same result for a row in any batch."""
+"""Predict with a fitted net on any form of X, so that a row's result is the same in any batch."""
 
 from __future__ import annotations
 
 import copy
 import math
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from skorch import NeuralNet
 from skorch.dataset import unpack_data
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from skens._data._inputs import Inputs
 from skens._stack._cache import Snapshot, cached
-from skens._training._batches import Pairs, as_tensors, loader_options, needs_loader
+from skens._training._batches import Pairs, as_tensors, loader_options, make_loader, needs_loader
 from skens._training._head import Head, primary
-from skens._training._skorch import overridden
+from skens._training._skorch import input_cast, overridden
 from skens._utils._tensors import Cast, call, float_type
+from skens._utils._typing import Device, TensorTree
 
-_MOST_WIDENED_WEIGHTS = 2**21
-_MOST_KEPT_WEIGHTS = 2**19
-_WIDENED_BATCH = 1024
+Devices: TypeAlias = Device | Sequence[Device] | None
+
+_MAX_FLOAT64_WEIGHTS = 2**21
+_MAX_CACHED_WEIGHTS = 2**19
+_FLOAT64_BATCH_SIZE = 1024
 _SLOW_IN_FLOAT64 = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
 
 
 def predict_scores(
-    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Any = None
-) -> torch.Tensor:
-    """The net's logits, or a regressor's values in y's units, in float64 on the CPU."""
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Devices = None
+) -> Tensor:
+    """Predict logits, or a regressor's values in y's units, in float64 on the CPU."""
     return in_target_units(net, Head(**net.head_).scores(_outputs(net, inputs, rows, device)))
 
 
 def predict(
-    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Any = None
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Devices = None
 ) -> np.ndarray:
-    """The net's probabilities, or a regressor's values in y's units, as a matrix."""
+    """Predict probabilities, or a regressor's values in y's units, as a matrix."""
     head = Head(**net.head_)
     output = _outputs(net, inputs, rows, device)
     if callable(net.predict_nonlinearity):
@@ -52,15 +55,15 @@ def predict(
 
 
 def predict_moments(
-    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Any = None
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Devices = None
 ) -> np.ndarray:
-    """The means and then the variances, in y's units, of a net that predicts both."""
+    """Predict the means and then the variances, in y's units, side by side."""
     scale, shift = target_units(net, moments=True)
     return Head(**net.head_).moments(_outputs(net, inputs, rows, device)).numpy() * scale + shift
 
 
 def target_units(net: NeuralNet, *, moments: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The factors and shifts that take a NetRegressor's values, or its moments, to y's units."""
+    """Return the factors and shifts from a NetRegressor's values or moments to y's units."""
     scale, shift = net.target_scale_, net.target_mean_
     if moments and Head(**net.head_).normal:
         variance_scale = net.variance_factor_ * scale**2
@@ -68,23 +71,23 @@ def target_units(net: NeuralNet, *, moments: bool) -> tuple[np.ndarray, np.ndarr
     return scale, shift
 
 
-def in_target_units(net: NeuralNet, values: torch.Tensor) -> torch.Tensor:
+def in_target_units(net: NeuralNet, values: Tensor) -> Tensor:
     """Undo the scaling of NetRegressor's targets."""
     if not hasattr(net, "target_scale_"):
         return values
     return values * values.new_tensor(net.target_scale_) + values.new_tensor(net.target_mean_)
 
 
-def prediction_device(net: NeuralNet, device: Any) -> torch.device:
-    """Where a net predicts, given None, a device, or a list of devices that it may stay on."""
-    own = torch.device(net.device or "cpu")
+def prediction_device(net: NeuralNet, device: Devices) -> torch.device:
+    """Return where a net predicts. Given a list of devices, it stays put if it is on one."""
+    current = torch.device(net.device or "cpu")
     if not isinstance(device, list | tuple):
-        return own if device is None else torch.device(device)
-    return own if own in map(torch.device, device) else torch.device(device[0])
+        return current if device is None else torch.device(device)  # type: ignore[arg-type]
+    return current if current in map(torch.device, device) else torch.device(device[0])
 
 
 def prediction_copy(module: nn.Module, device: torch.device) -> nn.Module:
-    """A small module's copy on `device`. On a CPU it is in float64.
+    """Copy a small module to `device`, in float64 if that is the CPU.
 
     In float32 a product's rounding depends on the batch that a row is in.
     """
@@ -93,24 +96,23 @@ def prediction_copy(module: nn.Module, device: torch.device) -> nn.Module:
 
 
 def is_light(net: NeuralNet) -> bool:
-    """Whether a net's module is so small that a copy of it is worth keeping between calls."""
-    return _dense_weights(net) <= _MOST_KEPT_WEIGHTS
+    """Return whether a net's module is small enough to cache a copy of it between calls."""
+    return _dense_weights(net) <= _MAX_CACHED_WEIGHTS
 
 
-def _outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: Any) -> torch.Tensor:
+def _outputs(net: NeuralNet, inputs: Inputs, rows: np.ndarray | None, device: Devices) -> Tensor:
     rows = np.arange(len(inputs)) if rows is None else rows
-    inputs, device = inputs.for_net(net), prediction_device(net, device)
+    inputs = inputs.for_net(net)
     with torch.no_grad():
-        if "forward_iter" in vars(net):  # a scoring callback hands back what it has seen
+        if "forward_iter" in vars(net):  # skorch's scoring callbacks set it to replay outputs
             pieces = [primary(output) for output in net.forward_iter(inputs.source)]
         elif overridden(net, ("infer", "evaluation_step")):
-            cast = Cast(net.input_kinds_, float_type(net.module_), net.device or "cpu")
-            batches = _batches(net, inputs, rows, cast, least_rows=1)
+            batches = _batches(net, inputs, rows, input_cast(net, net.input_kinds_), min_size=1)
             pieces = [primary(net.evaluation_step((X, None))).cpu() for X in batches]
         else:
-            pieces = _module_outputs(net, inputs, rows, device)
+            pieces = _module_outputs(net, inputs, rows, prediction_device(net, device))
     flat = net.head_["flat"]
-    # A module that ends in squeeze() has dropped the axis of rows from a batch of one.
+    # A module that ends in squeeze() has dropped the batch axis of a single row.
     pieces = [piece.reshape(-1) if flat else torch.atleast_2d(piece) for piece in pieces]
     output = torch.cat([piece.detach().cpu().double() for piece in pieces])
     if inputs.is_dataset and len(output) == len(rows) and len(bad := output.isnan().nonzero()):
@@ -121,46 +123,43 @@ def _outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: Any) -> torch.Te
     return output
 
 
-def _module_outputs(net: NeuralNet, inputs: Inputs, rows: Any, device: torch.device) -> list[Any]:
-    def through(module: nn.Module, least_rows: int) -> list[Any]:
+def _module_outputs(
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray, device: torch.device
+) -> list[Tensor]:
+    def run(module: nn.Module, min_size: int) -> list[Tensor]:
         cast = Cast(net.input_kinds_, float_type(module), device)
-        batches = _batches(net, inputs, rows, cast, least_rows)
-        return [primary(call(module, X)).cpu() for X in batches]
+        return [primary(call(module, X)).cpu() for X in _batches(net, inputs, rows, cast, min_size)]
 
     module = net.module_
-    if device.type == "cpu" and (count := _dense_weights(net)) <= _MOST_WIDENED_WEIGHTS:
-        try:
-            with _widened(net, keep=count <= _MOST_KEPT_WEIGHTS) as wide:
-                return through(wide, _WIDENED_BATCH)
-        except (RuntimeError, TypeError):
-            pass  # the module insists on its own type somewhere
+    if device.type == "cpu" and (count := _dense_weights(net)) <= _MAX_FLOAT64_WEIGHTS:
+        fixed_dtype = suppress(RuntimeError, TypeError)  # the module may insist on float32
+        with fixed_dtype, _float64_copy(net, cache=count <= _MAX_CACHED_WEIGHTS) as copied:
+            return run(copied, _FLOAT64_BATCH_SIZE)
     if device != torch.device(net.device or "cpu"):
         module = copy.deepcopy(module).to(device)
-    return through(module.eval(), 1)
+    return run(module.eval(), 1)
 
 
 @contextmanager
-def _widened(net: NeuralNet, *, keep: bool) -> Iterator[nn.Module]:
-    """A float64 copy of the net's module, which no other thread is using."""
+def _float64_copy(net: NeuralNet, *, cache: bool) -> Iterator[nn.Module]:
+    """Yield a float64 copy of the net's module that no other thread is using."""
     module, cpu = net.module_, torch.device("cpu")
-
-    def make() -> tuple[Any, list[Snapshot]]:
-        snapshot = Snapshot(module)
-        return (prediction_copy(module, cpu), threading.Lock()), [snapshot]
-
-    if keep:
-        kept, in_use = cached(net, module, make)
-        if in_use.acquire(blocking=False):
-            try:
-                yield kept
-            finally:
-                in_use.release()
-            return
-    yield prediction_copy(module, cpu)
+    # The cached copy leaves `idle` while it is in use, so that another thread makes its own.
+    idle: deque[nn.Module] = deque(maxlen=1)
+    if cache:
+        idle = cached(net, module, lambda: (idle, [Snapshot(module)]))
+    try:
+        copied = idle.pop()
+    except IndexError:
+        copied = prediction_copy(module, cpu)
+    try:
+        yield copied
+    finally:
+        idle.append(copied)
 
 
 def _dense_weights(net: NeuralNet) -> float:
-    """The number of the module's weights, or infinity if float64 would slow it severalfold."""
+    """Return the module's number of weights, or infinity if float64 would slow it severalfold."""
     module = net.module_
     if net.compile or any(isinstance(layer, _SLOW_IN_FLOAT64) for layer in module.modules()):
         return math.inf
@@ -168,27 +167,21 @@ def _dense_weights(net: NeuralNet) -> float:
 
 
 def _batches(
-    net: NeuralNet, inputs: Inputs, rows: np.ndarray, cast: Cast, least_rows: int
-) -> Iterator[Any]:
-    loader, options = loader_options(net, training=False)
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray, cast: Cast, min_size: int
+) -> Iterator[TensorTree]:
+    """Yield the inputs of `rows` in order. `min_size` applies to short rows of an array."""
+    options = loader_options(net, training=False)[1]
     size = len(rows) if options.get("batch_size") == -1 else options.get("batch_size", 1)
     if not needs_loader(net, inputs, training=False):
-        if inputs.row_size <= _WIDENED_BATCH and "batch_size" not in net.get_params_for(
-            "iterator_valid"
-        ):
-            size = max(size, least_rows)
+        size_is_set = "batch_size" in net.get_params_for("iterator_valid")
+        if inputs.row_size <= _FLOAT64_BATCH_SIZE and not size_is_set:
+            size = max(size, min_size)
         for start in range(0, len(rows), size):
             yield inputs.take(rows[start : start + size], cast, keep=False)
         return
-    whole = (
-        Pairs(inputs.source, None) if inputs.is_dataset else net.get_dataset(inputs.for_dataset())
-    )
-    dataset = Subset(whole, rows.tolist())
-    if overridden(net, ["get_iterator"]):
-        batches = net.get_iterator(dataset, training=False)
-    else:  # every row, in its place
-        ordering = ("shuffle", "drop_last", "sampler", "batch_sampler")
-        options = {name: value for name, value in options.items() if name not in ordering}
-        batches = loader(dataset, **{**options, "batch_size": size})
-    for batch in batches:
+    X = inputs.source if inputs.is_dataset else inputs.for_dataset()
+    dataset = Subset(Pairs(X, None) if inputs.is_dataset else net.get_dataset(X), rows.tolist())
+    reordering = ("shuffle", "drop_last", "sampler", "batch_sampler")
+    options = {name: value for name, value in options.items() if name not in reordering}
+    for batch in make_loader(net, dataset, {**options, "batch_size": size}, training=False):
         yield cast(as_tensors(unpack_data(batch)[0]))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from skorch import NeuralNet
 from skorch.dataset import ValidSplit
 from torch import nn
 
-from skens._training._skorch import is_splitter, overridden
+from skens._training._skorch import is_skens_net, is_splitter, overridden
 from skens._utils._checks import check_option, check_positive, check_verbose, suggestion
 
 # For each part that a net builds: what to give, and how many arguments come before the user's.
@@ -22,15 +22,14 @@ _PARTS = {
     "iterator_valid": ("a class, such as torch.utils.data.DataLoader", 1),
     "dataset": ("a class, such as skorch.dataset.Dataset", 1),
 }
-_USUAL_NAMES = {"learning_rate": "lr", "epochs": "max_epochs", "seed": "random_state"}
+_COMMON_MISTAKES = {"learning_rate": "lr", "epochs": "max_epochs", "seed": "random_state"}
 
 
 def check_net(net: NeuralNet) -> None:
-    """Refuse parameters that the net can't be built from."""
+    """Raise if the net can't be built from its parameters."""
     if type(net).__module__ == "skens.nets":  # a subclass may have attributes of its own
         _check_names(net)
-    ours = hasattr(net, "_adapt_to")
-    if ours:
+    if is_skens_net(net):
         check_option("encode", net.encode, ["auto", True, False])
         check_option("warm_start", net.warm_start, [True, False])
         check_option("use_caching", net.use_caching, ["auto", True, False])
@@ -41,12 +40,12 @@ def check_net(net: NeuralNet) -> None:
         check_option("compile", net.compile, [True, False])
         check_verbose(net.verbose)
     if not isinstance(net.lr, torch.Tensor) and not hasattr(net, "optimizer__lr"):
-        check_positive("lr", net.lr, also=["auto"] * ours + [0, 0.0])
+        check_positive("lr", net.lr, also=["auto"] * is_skens_net(net) + [0, 0.0])
     if not overridden(net, ("initialize", "get_params_for", "get_iterator", "get_dataset")):
         for name in _PARTS:
             builder = f"initialize_{name}"
             if not (hasattr(NeuralNet, builder) and overridden(net, [builder])):
-                _check_part(net, name, ours)
+                _check_part(net, name)
     split = net.train_split
     if split is ValidSplit or (split and not (callable(split) or is_splitter(split))):
         raise TypeError(
@@ -64,8 +63,8 @@ def _check_names(net: NeuralNet) -> None:
     for name in net.get_params(deep=False):
         if name.partition("__")[0] in known or name == "history":
             continue
-        homes = [f"{part}__{name}" for part in _PARTS if name in arguments_of(getattr(net, part))]
-        meant = _USUAL_NAMES.get(name) or next(iter(homes), None)
+        nested = [f"{part}__{name}" for part in _PARTS if name in arguments_of(getattr(net, part))]
+        meant = _COMMON_MISTAKES.get(name) or next(iter(nested), None)
         raise ValueError(
             f"{name} is not a parameter of {type(net).__name__}, whose parameters are "
             f"{sorted(known)}."
@@ -73,23 +72,23 @@ def _check_names(net: NeuralNet) -> None:
         )
 
 
-def _signature(part: Any) -> inspect.Signature | None:
+def _signature(part: Callable) -> inspect.Signature | None:
     try:
         return inspect.signature(type(part) if isinstance(part, nn.Module) else part)
     except (TypeError, ValueError):
         return None
 
 
-def arguments_of(part: Any) -> list[str]:
-    """The names of the arguments that a part of a net is built from."""
+def arguments_of(part: Callable) -> list[str]:
+    """Return the names of the arguments that a part of a net is built from."""
     return list(signature.parameters) if (signature := _signature(part)) else []
 
 
-def _check_part(net: NeuralNet, name: str, ours: bool) -> None:
+def _check_part(net: NeuralNet, name: str) -> None:
     part, (wanted, n_first) = getattr(net, name), _PARTS[name]
     prefix = f"{name}__"
     given = {key[len(prefix) :]: None for key in vars(net) if key.startswith(prefix)}
-    if name == "criterion" and ours and isinstance(part, str) and part == "auto":
+    if name == "criterion" and is_skens_net(net) and isinstance(part, str) and part == "auto":
         return
     if isinstance(part, nn.Module | torch.utils.data.Dataset) and not given:
         return
@@ -108,7 +107,7 @@ def _check_part(net: NeuralNet, name: str, ours: bool) -> None:
         )
     if n_first:
         return  # the net adds further arguments
-    if ours and name == "module":
+    if name == "module" and is_skens_net(net):
         given |= dict.fromkeys(net._sized_arguments())
     try:
         signature.bind(**given)
@@ -119,11 +118,11 @@ def _check_part(net: NeuralNet, name: str, ours: bool) -> None:
         ) from error
 
 
-def _check_callbacks(callbacks: Any) -> None:
-    def is_callback(item: Any) -> bool:
-        named = isinstance(item, list | tuple) and len(item) == 2
-        callback = item[1] if named else item
-        return hasattr(callback, "on_epoch_end") or (named and callback is None)
+def _check_callbacks(callbacks: object) -> None:
+    def is_callback(item: object) -> bool:
+        if isinstance(item, list | tuple) and len(item) == 2:  # with a name
+            return item[1] is None or hasattr(item[1], "on_epoch_end")
+        return hasattr(item, "on_epoch_end")
 
     if callbacks is None or (isinstance(callbacks, str) and callbacks == "disable"):
         return

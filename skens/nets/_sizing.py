@@ -1,30 +1,29 @@
-"""What one of our nets learns from the data before it builds its module."""
+"""Set a net's module sizes, input layer and weight decay from the data."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
+from skorch import NeuralNet
 
 from skens._data._data import Data
-from skens._data._hold_out import LEAST_ROWS
+from skens._data._hold_out import MIN_ROWS
 from skens._data._inputs import one_axis_error
 from skens._training._batches import Batches
 from skens._utils._memory import check_fits
 from skens._utils._tensors import tensors_in
 from skens.nets import _defaults
 from skens.nets._embedding import count_features
-from skens.nets._layout import Layout, find_layout
-from skens.nets._mlp import MLP
+from skens.nets._layout import find_layout
+from skens.nets._modules import MLP
 
-_SAMPLE_VALUES = 2**20  # of X, from which the features' scales are judged
-_PILOT_ROWS = 4000  # from which the targets' noise is judged
+_SAMPLE_VALUES = 2**20  # of X, for estimating the features' scales
+_NOISE_ROWS = 4000  # for estimating the targets' noise
 
 
-def size_module(net: Any, data: Data, batches: Batches) -> None:
-    """Settle the module's sizes, its first layer and its weight decay, before it is built."""
+def size_module(net: NeuralNet, data: Data, batches: Batches) -> None:
+    """Set the attributes from which the net builds its module and optimizer."""
     net._input_scaling = net._embedding = None
     if hasattr(net, "encoder_"):
         n_inputs = _prepare_embedding(net, data)
@@ -42,50 +41,47 @@ def size_module(net: Any, data: Data, batches: Batches) -> None:
         net.weight_decay_ = _weight_decay(net, data, batches)
 
 
-def _prepare_embedding(net: Any, data: Data) -> int:
-    """Work out the embedding's arguments, once for all members, and count its features."""
-
-    def layout() -> Layout:
-        rows = np.arange(len(data)) if data.weights is None else np.flatnonzero(data.weights)
-        return find_layout(data.inputs.source, rows, net.encoder_, more_to_come=net._partial)
-
-    found = data.inputs.remembered("layout", layout)
+def _prepare_embedding(net: NeuralNet, data: Data) -> int:
+    """Set the embedding's arguments, and return its number of features."""
+    X, encoder = data.inputs.source, net.encoder_
+    layout = data.inputs.remembered(
+        "layout", lambda: find_layout(X, data.nonzero_rows(), encoder, partial=net._partial)
+    )
     regression = data.task == "regression"
     penalty = 0.0 if net._partial else _defaults.scale_penalty(len(data), regression=regression)
-    gain = _defaults.embedding_gain(
-        net.optimizer, net.get_params_for("optimizer").get("lr", net.lr)
-    )
-    net._embedding = {"layout": found, "penalty": penalty, "gain": gain}
-    return count_features(found)
+    lr = net.get_params_for("optimizer").get("lr", net.lr)
+    gain = _defaults.embedding_gain(net.optimizer, lr)
+    net._embedding = {"layout": layout, "penalty": penalty, "gain": gain}
+    return count_features(layout)
 
 
-def _prepare_scaling(net: Any, data: Data, batches: Batches) -> int:
-    """Work out how to standardise inputs that are no table, and count their values."""
+def _prepare_scaling(net: NeuralNet, data: Data, batches: Batches) -> int:
+    """Set the standardization of inputs that aren't encoded, and return their size per row."""
     X = data.inputs.for_dataset()
     if isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype.kind != "U":
         raise one_axis_error()
     if not sparse.issparse(X):
-        scaling = data.inputs.remembered(
+        net._input_scaling = data.inputs.remembered(
             "scaling", lambda: _defaults.input_scaling(batches.sample(_sample_rows(batches)))
         )
-        net._input_scaling = scaling and [part.numpy() for part in scaling]
     return _row_size(batches)
 
 
-def _weight_decay(net: Any, data: Data, batches: Batches) -> float:
+def _weight_decay(net: NeuralNet, data: Data, batches: Batches) -> float:
     regression = data.task == "regression"
-    if net._stopping or len(data) < LEAST_ROWS:  # too few to judge their noise by
+    # The noise estimate needs enough rows, and must know which ones it has read.
+    if net._stopping or len(data) < MIN_ROWS or batches.has_custom_loader:
         return _defaults.light_weight_decay(len(data), regression=regression)
 
     def noise() -> float:
-        size = min(_sample_rows(batches), _PILOT_ROWS)
-        return _defaults.noise_share(batches.sample(size), data.y[batches.spread(size)])
+        size = min(_sample_rows(batches), _NOISE_ROWS)
+        return _defaults.noise_share(batches.sample(size), data.y[data.spaced_rows(size)])
 
     share = data.inputs.remembered("noise", noise)
     return _defaults.weight_decay(len(data), share, regression=regression) * net._decay_factor
 
 
-def _check_size(net: Any, params: dict[str, Any]) -> None:
+def _check_size(net: NeuralNet, params: dict[str, object]) -> None:
     with torch.device("meta"):  # which takes no memory
         n_bytes = sum(weights.nbytes for weights in net.module(**params).parameters())
     what = f"The module {net.module.__name__} with {params}"

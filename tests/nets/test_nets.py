@@ -13,6 +13,7 @@ from sklearn.pipeline import make_pipeline
 from skorch.callbacks import EarlyStopping, EpochScoring, LRScheduler
 from skorch.dataset import ValidSplit
 from torch import nn
+from torch.utils.data import DataLoader
 
 from skens import NetClassifier, NetRegressor
 from skens.nets import MLP
@@ -154,6 +155,15 @@ class InsistsOnFloat32(Net):
 
 def test_a_module_that_insists_on_its_type(blobs):
     assert NetClassifier(InsistsOnFloat32, max_epochs=50).fit(*blobs).score(*blobs) > 0.85
+
+
+class Loader(DataLoader):
+    pass
+
+
+def test_the_default_module_trains_from_a_custom_loader(blobs):
+    net = NetClassifier(iterator_train=Loader, max_epochs=5, random_state=0)
+    assert net.fit(*blobs).score(*blobs) > 0.85
 
 
 def test_the_default_module_joins_a_dict(blobs):

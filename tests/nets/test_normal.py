@@ -122,7 +122,7 @@ def test_a_criterion_of_ones_own_and_a_tuple(plane):
         (normal(criterion=nn.MSELoss), "MSELoss takes no variance"),
         (normal(distribution=None, criterion=nn.GaussianNLLLoss), "needs a variance"),
         (normal(nn.Linear(6, 1)), "has 1 outputs, but distribution='normal' needs 2"),
-        (normal(nn.Linear(6, 3)), "has 3 outputs.*2 for distribution='normal'"),
+        (normal(nn.Linear(6, 3)), "has 3 outputs, but distribution='normal' needs 2"),
         (normal(nn.Linear(6, 2), distribution=None), "has 2 outputs, but y has 1 targets"),
         (VotingRegressor(regressor(module__n_outputs=2)), "has 2 outputs, but y has 1 targets"),
         (normal(predict_nonlinearity=torch.exp), "predict_nonlinearity would change"),

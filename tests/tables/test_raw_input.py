@@ -235,7 +235,7 @@ def test_validation_sets_and_scoring_callbacks(table, use_caching):
     X, y = table
     scoring = EpochScoring("r2", use_caching=use_caching)
     given = predefined_split(Dataset(X[:60], y[:60].to_numpy()))
-    for split in (ValidSplit(5), given) if use_caching else (ValidSplit(5),):
+    for split in (ValidSplit(5), given):
         net = quick(train_split=split, callbacks=[scoring]).fit(X, y)
         assert net.history[-1, "r2"] == pytest.approx(net.score(X[:60], y[:60]), abs=1e-4)
 
