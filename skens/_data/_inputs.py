@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -24,15 +24,17 @@ from skens._utils._checks import first_line, preview
 from skens._utils._features import check_features
 from skens._utils._memory import free_bytes
 from skens._utils._tensors import Cast, send
-from skens._utils._typing import InputLike, MatrixLike, TensorTree
+from skens._utils._typing import ArrayLike, InputLike, MatrixLike, TensorTree
 from skens.transport._arrays import to_numpy, to_tensor
 
 T = TypeVar("T")
+# X after `_indexable`: an array, frame, sparse matrix, list, Dataset, or dict of the first three.
+Indexable: TypeAlias = Any
 
 _MAX_RESIDENT_BYTES = 2**30  # on the CPU; a larger array is converted one batch at a time
 
 
-def unwrap(X: Any) -> tuple[Any, Any]:
+def unwrap(X: Any) -> tuple[InputLike, ArrayLike | None]:
     """Return (X, y) of a dataset that merely wraps arrays, and (X, None) for anything else."""
     if isinstance(X, SliceDataset) and X.idx == 0:
         return unwrap(Subset(X.dataset, X.indices_))
@@ -103,7 +105,7 @@ class Inputs:
     def __len__(self) -> int:
         return self._length
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_remembered": {}}
 
     def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -113,10 +115,10 @@ class Inputs:
         return self._remembered[key]
 
     @staticmethod
-    def _parts(X: Any) -> list[Any]:
+    def _parts(X: Indexable) -> list[Indexable]:
         return [X[key] for key in sorted(X, key=str)] if isinstance(X, dict) else [X]
 
-    def _like_source(self, parts: list[Any]) -> Any:
+    def _like_source(self, parts: list[Indexable]) -> Indexable:
         if not isinstance(self.source, dict):
             return parts[0]
         by_key = dict(zip(sorted(self.source, key=str), parts, strict=True))
@@ -128,7 +130,7 @@ class Inputs:
         A `rigid` estimator flattens each sample, so it needs the same inputs in the same shapes as
         in `fit`. Others may take sequences of any length, or do without an input.
         """
-        shape: Any = () if self.is_dataset else getattr(self.source, "shape", ())
+        shape: tuple[int, ...] = () if self.is_dataset else getattr(self.source, "shape", ())
         if len(shape) == 1 and not reset and hasattr(estimator, "n_features_in_"):
             raise one_axis_error()
         if len(shape) > 1:
@@ -169,7 +171,7 @@ class Inputs:
                 )
 
     @functools.cached_property
-    def values(self) -> Any:
+    def values(self) -> Indexable:
         """X validated as finite numbers, for nets. Other members get `source` and validate it."""
         if self.is_dataset:
             return self.source
@@ -185,7 +187,7 @@ class Inputs:
             raise ValueError(f"X has the dtype {values.dtype}. Give a net numbers.")
         return sparse.csr_matrix(values) if sparse.issparse(values) else values
 
-    def for_dataset(self) -> Any:
+    def for_dataset(self) -> Indexable:
         """Return X for a net's `dataset`, which may turn strings, such as paths, into numbers."""
         is_text = getattr(self.source, "dtype", np.dtype("f")).kind == "U"
         return self.source if is_text or isinstance(self.source, list) else self.values
@@ -222,7 +224,7 @@ class Inputs:
         streamed = self._on_disk[index] or sparse.issparse(part)
         return None if streamed else self.remembered((index, cast), if_it_fits)
 
-    def subset(self, rows: np.ndarray | None) -> Any:
+    def subset(self, rows: np.ndarray | None) -> Indexable:
         """Return the given rows of `source`, in the same container type."""
         if rows is None:
             return self.source
@@ -244,7 +246,7 @@ def one_axis_error() -> ValueError:
     )
 
 
-def _indexable(X: Any) -> Any:
+def _indexable(X: Any) -> Indexable:
     if isinstance(X, Dataset):
         if isinstance(X, IterableDataset) or not hasattr(X, "__len__"):
             raise TypeError(
@@ -278,7 +280,7 @@ def _indexable(X: Any) -> Any:
     return values
 
 
-def rows_of(part: Any, rows: np.ndarray) -> Any:
+def rows_of(part: Indexable, rows: np.ndarray) -> Indexable:
     """Return the given rows of an array, DataFrame, list or Dataset, in the same container type."""
     if isinstance(part, Dataset):
         return Subset(part, rows.tolist())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from typing import Any
+from types import NotImplementedType
 
 import cloudpickle
 from skorch import NeuralNet
@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from skens._utils._parametrized import reduce_parametrized
 
 
-def reduce_net(item: object) -> Any:
+def reduce_net(item: object) -> tuple | NotImplementedType:
     """Reduce nets and parametrized layers, as a `Pickler.reducer_override`.
 
     skorch's nested pickles fail on a class from a notebook, and torch refuses parametrized layers.
@@ -30,7 +30,7 @@ def _set_attributes(net: NeuralNet, attributes: dict[str, object]) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, item: object) -> Any:
+    def reducer_override(self, item: object) -> tuple | NotImplementedType:
         reduced = reduce_net(item)
         return super().reducer_override(item) if reduced is NotImplemented else reduced
 

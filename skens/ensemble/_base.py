@@ -62,8 +62,8 @@ from skens.ensemble._templates import (
     read_templates,
     warn_of_settings,
 )
-from skens.nets import MLP, SoftTree
 from skens.nets._base import BaseNet
+from skens.nets._modules import is_builtin
 
 Self = TypeVar("Self", bound="BaseEnsemble")
 FitArguments = tuple[InputLike, ArrayLike | None, ArrayLike | None, ArrayLike | None]
@@ -523,7 +523,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
 def _allows_nan(given: EstimatorLike) -> bool:
     if isinstance(given, BaseEstimator):
         return bool(get_tags(given).input_tags.allow_nan)
-    return given is None or given is MLP or given is SoftTree or given == "drop"
+    return given is None or is_builtin(given) or given == "drop"
 
 
 def _is_small_and_finite(X: np.ndarray) -> bool:

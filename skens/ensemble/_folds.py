@@ -57,7 +57,7 @@ def make_folds(cv: CVLike, data: Data) -> list[Fold]:
     X = source if hasattr(source, "shape") else rows
     try:
         if is_count and data.groups is not None:
-            splitter = group_splitter(cv, stratified, None)
+            splitter = group_splitter(cv, stratified, None)  # type: ignore[arg-type]
         else:
             cv_copy = copy.deepcopy(cv) if hasattr(cv, "split") else cv  # it may hold an RNG
             splitter = check_cv(cv_copy, data.labels, classifier=stratified)
