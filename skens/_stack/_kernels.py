@@ -26,6 +26,8 @@ class Kernel(ABC):
         self, programs: Sequence[Program], tensors: list[Tensor], make: MakeExecutor
     ) -> None:
         self._programs, self._tensors, self._executor_of = programs, tensors, make
+        # A CUDA graph would freeze whatever is computed on the host, such as a random number.
+        self.is_on_gpu = all(x.is_cuda for each in programs for x in each.placeholders)
         self.written = {i for each in programs for i in each.written if i < len(tensors)}
 
     @property

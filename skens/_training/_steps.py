@@ -109,7 +109,7 @@ class StackedSteps(Steps):
                 self._optimizer.read_settings()
                 self.settings_may_differ = False
             kernel = self._record(self.lead.prepare(batch, training=self.training)[0].X)
-            if self._graphs is None or self._stack.varies:
+            if self._graphs is None or self._stack.varies or not kernel.is_on_gpu:
                 outcome = self._compute_gradients(kernel, batch)
             else:
                 compute = functools.partial(self._compute_gradients, kernel)

@@ -174,15 +174,9 @@ class DrawingOnTheHost(Net64):
         return super().forward(x + 0 * torch.rand(()))
 
 
-@pytest.mark.parametrize("module", [Rescaling, DrawingInPython])
+@pytest.mark.parametrize("module", [Rescaling, DrawingInPython, DrawingOnTheHost])
 def test_a_forward_that_needs_the_host_is_not_replayed(blobs, replays, module):
     both_paths(classifier(module), *blobs, device="cuda")
-    assert not replays
-
-
-def test_a_forward_that_draws_on_the_host_trains_one_by_one(blobs, replays):
-    ensemble = skens.VotingClassifier(classifier(DrawingOnTheHost), 2, device="cuda").fit(*blobs)
-    assert not ensemble.vectorized_
     assert not replays
 
 
