@@ -52,7 +52,9 @@ class Stack:
         if self.is_stateful:
             programs = [recorded.get(r) or r.record(X, training) for r in self._recorders]
         elif self.varies:  # as with a branch on a random number, which each member draws for itself
-            programs = [recorded.pop(r, None) or r.record(X, training) for r in self._firsts]
+            programs = [
+                recorded.pop(r) if r in recorded else r.record(X, training) for r in self._firsts
+            ]
         else:
             programs = [recorded[recorder] for recorder in self._firsts]
         kernel = self._kernels.get(tuple(programs)) or self._new_kernel(programs)
