@@ -56,7 +56,7 @@ class Chain:
             if link is None or (step := _step(link, operation, x, tensors, steps)) is None:
                 return None
             steps.append(step)
-        return cls(steps, placeholders[current].shape) if current == program.output else None
+        return cls(steps, placeholders[current].shape) if current == program.outputs[0] else None
 
     @torch.no_grad()
     def forward(self, X: Tensor) -> tuple[Tensor, Callable[[Tensor], None]]:

@@ -11,8 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from skens._stack import _attention, _recurrent  # noqa: F401  (they register their rules)
 from skens._stack._program import NotStackableError, Operation, Program, Value
-from skens._stack._rules import LIGHT, RESHAPES, RULES, SAME_VIEWS, embedding_under_vmap
+from skens._stack._rules import (
+    LIGHT,
+    RESHAPES,
+    RULES,
+    SAME_VIEWS,
+    TAKE_CONSTANTS,
+    embedding_under_vmap,
+)
 from skens._utils._checks import first_line
 
 Values = dict[int, Tensor]
@@ -47,7 +55,9 @@ class Executor:
         return all(way is _Way.RULE for way, *_ in self._segments)
 
     def _has_rule(self, operation: Operation) -> bool:
-        if operation.has_constants or not operation.reads:
+        if not operation.reads or (
+            operation.has_constants and operation.function not in TAKE_CONSTANTS
+        ):
             return False
         # A rule may copy where torch returns a view, which would lose a change made in place.
         if self._program.touches_aliases(operation):
@@ -77,8 +87,8 @@ class Executor:
                 return _Way.LOOP
         return _Way.VMAP
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The output, given the modules' stacked tensors and then the inputs."""
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, given the modules' stacked tensors and then the inputs."""
         values, last_reads = dict(enumerate(tensors)), self._program.last_reads
         try:
             for position, (way, operations, end) in enumerate(self._segments):
@@ -96,11 +106,11 @@ class Executor:
             raise
         except Exception as error:  # a true fault shows again when the members run one by one
             raise NotStackableError(f"the module fails in a stack ({first_line(error)})") from error
-        return values[self._program.output]
+        return [values[index] for index in self._program.outputs]
 
     def _by_rule(self, operation: Operation, values: Values) -> bool:
         """Run an operation, unless its rule declines."""
-        args, kwargs = operation.bind(values)
+        args, kwargs = operation.bind(values, n_members=len(values[operation.reads[0]]))
         with torch.set_grad_enabled(operation.grad_enabled):
             if operation.function in RESHAPES:
                 result = args[0].reshape(len(args[0]), *self._example(operation).shape)

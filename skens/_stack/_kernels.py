@@ -11,7 +11,7 @@ from torch import Tensor
 from skens._stack._chain import Chain
 from skens._stack._execute import Executor
 from skens._stack._program import NotStackableError, Program
-from skens._utils._tensors import tensors_in
+from skens._utils._tensors import tensors_in, with_tensors
 from skens._utils._typing import TensorTree
 
 MakeExecutor = Callable[[Program], Executor]
@@ -36,19 +36,23 @@ class Kernel(ABC):
         return all(self._executor_of(program).has_rules_only for program in self._programs)
 
     def __call__(self, X: TensorTree) -> Tensor:
-        """The output, in the fastest way."""
-        return self.with_autograd(X) if self.chain is None else self.chain(tensors_in(X)[0])
+        """The modules' first output, in the fastest way."""
+        return self.with_autograd(X)[0] if self.chain is None else self.chain(tensors_in(X)[0])
+
+    def all_outputs(self, X: TensorTree) -> TensorTree:
+        """All that the modules return, with a member axis on each tensor."""
+        return with_tensors(self._programs[0].returned, self.with_autograd(X))
 
     def forward(self, X: TensorTree) -> tuple[Tensor, Callable[[Tensor], None]]:
         """The output as (members, outputs, rows), and the backward pass from its gradient."""
         if self.chain is not None:
             return self.chain.forward(tensors_in(X)[0])
-        output = self.with_autograd(X).flatten(2).mT
+        output = self.with_autograd(X)[0].flatten(2).mT
         return output.detach(), output.backward
 
     @abstractmethod
-    def with_autograd(self, X: TensorTree) -> Tensor:
-        """The output, with every operation known to autograd."""
+    def with_autograd(self, X: TensorTree) -> list[Tensor]:
+        """The output tensors, with every operation known to autograd."""
 
 
 class ProgramKernel(Kernel):
@@ -58,8 +62,8 @@ class ProgramKernel(Kernel):
         super().__init__([program], tensors, make)
         self._program, self.chain = program, Chain.of(program, tensors)
 
-    def with_autograd(self, X: TensorTree) -> Tensor:
-        """The output. An input that the program changes is copied, since members may share it."""
+    def with_autograd(self, X: TensorTree) -> list[Tensor]:
+        """The outputs. An input that the program changes is copied, since members may share it."""
         written = self._program.written
         inputs = [
             x.clone(memory_format=torch.contiguous_format) if index in written else x
@@ -83,23 +87,26 @@ class BranchingKernel(Kernel):
         ).argsort()
         self._checked = False
 
-    def with_autograd(self, X: TensorTree) -> Tensor:
-        """The output of each branch, in the order of the members."""
+    def with_autograd(self, X: TensorTree) -> list[Tensor]:
+        """The outputs of each branch, in the order of the members."""
         outputs, forms = [], set()
         for program, members in self._members.items():
             index = torch.tensor(members, device=self._tensors[0].device)
             values = [each.index_select(0, index) for each in (*self._tensors, *tensors_in(X))]
-            outputs.append(output := self._executor_of(program)(values))
+            outputs.append(self._executor_of(program)(values))
             if not self._checked:
-                forms.add((output.shape[1:], output.dtype, _reached(values, output)))
+                forms.add(tuple((x.shape[1:], x.dtype, _reached(values, x)) for x in outputs[-1]))
             with torch.no_grad():
                 for position in self.written & program.written:
                     self._tensors[position].index_copy_(0, index, values[position])
         # An optimizer skips a weight without a gradient, but a stacked weight has one for all.
         if len(forms) > 1:
-            raise NotStackableError("the members take branches that use different weights")
+            raise NotStackableError(
+                "the members take branches that use different weights; multiply by a random "
+                "mask from torch instead"
+            )
         self._checked = True
-        return torch.cat(outputs)[self._positions]
+        return [torch.cat(same)[self._positions] for same in zip(*outputs, strict=True)]
 
 
 def _reached(values: list[Tensor], output: Tensor) -> tuple[int, ...]:

@@ -4,16 +4,42 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from skens._utils._typing import TensorTree
+
 
 class NotStackableError(Exception):
     """The modules can't run as a stack. The message says why, in the user's terms."""
+
+
+class WrongBranchError(NotStackableError):
+    """The members take another branch than was recorded. Recording again will take theirs."""
+
+
+@dataclass
+class Branch:
+    """A place where a `forward` branches on a tensor, and the way that it last went."""
+
+    taken: bool | None = field(default=None, compare=False)
+
+
+def expect(condition: Tensor, taken: bool | None, branch: Branch) -> None:
+    """The operation that stands for a branch. It raises unless all members go the recorded way."""
+    found = set(condition.flatten().bool().tolist())
+    if len(found) > 1:
+        raise NotStackableError(
+            "the module branches on a tensor's values, and the members go different ways; use "
+            "torch.where instead"
+        )
+    if found != {taken}:
+        (branch.taken,) = found
+        raise WrongBranchError("the module branches on too many tensors' values")
 
 
 @dataclass(frozen=True)
@@ -61,13 +87,15 @@ class Operation(NamedTuple):
     outputs: tuple[int, ...] = ()  # the values that it returns
     views: tuple[tuple[int, int], ...] = ()  # (output, argument) pairs that share memory
 
-    def bind(self, values: Mapping[int, Tensor] | Sequence[Tensor]) -> tuple[Any, Any]:
-        """The positional and keyword arguments, with tensors from `values`."""
+    def bind(self, values: Mapping[int, Tensor], n_members: int = 0) -> tuple[Any, Any]:
+        """The arguments, with tensors from `values`. `n_members` gives constants a member axis."""
 
         def resolve(leaf: Any) -> Any:
             if type(leaf) is Value:
                 return values[leaf.index]
-            return leaf.value if type(leaf) is Constant else leaf
+            if type(leaf) is not Constant:
+                return leaf
+            return leaf.value.expand(n_members, *leaf.value.shape) if n_members else leaf.value
 
         return map_arguments(resolve, (self.args, self.kwargs))
 
@@ -90,7 +118,8 @@ class Program:
     """
 
     operations: list[Operation]
-    output: int
+    outputs: tuple[int, ...]  # the prediction, and then the other tensors of `returned`
+    returned: TensorTree  # what the module returned, with a placeholder for each tensor
     n_tensors: int
     placeholders: list[Tensor]
 
@@ -108,7 +137,7 @@ class Program:
     def last_reads(self) -> dict[int, int]:
         """For each value, the position of the last operation that needs it."""
         reads = {index: at for at, each in enumerate(self.operations) for index in each.reads}
-        return {**reads, self.output: len(self.operations)}
+        return reads | dict.fromkeys(self.outputs, len(self.operations))
 
     @functools.cached_property
     def aliased(self) -> set[int]:
@@ -137,7 +166,7 @@ def merge(programs: Sequence[Program]) -> Program | None:
     first, operations = programs[0], []
     if len(set(programs)) == 1:
         return first
-    if len({(len(program.operations), program.output) for program in programs}) > 1:
+    if len({(len(program.operations), program.outputs) for program in programs}) > 1:
         return None
     for calls in zip(*(program.operations for program in programs), strict=True):
         if all(call.function is F.dropout for call in calls):
@@ -148,7 +177,7 @@ def merge(programs: Sequence[Program]) -> Program | None:
             return None
         views = {pair for call in calls for pair in call.views}
         operations.append(calls[0]._replace(views=tuple(views)))
-    return Program(operations, first.output, first.n_tensors, first.placeholders)
+    return replace(first, operations=operations)
 
 
 def make_placeholder(like: Tensor) -> Tensor:

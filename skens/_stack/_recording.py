@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +14,13 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from skens._stack._program import (
+    Branch,
     Constant,
     NotStackableError,
     Operation,
     Program,
     Value,
+    expect,
     make_placeholder,
     map_arguments,
     value_at,
@@ -27,7 +30,7 @@ from skens._stack._state import IMMUTABLE, ModuleState
 from skens._utils._checks import first_line
 
 _MAX_BRANCHES = 16  # at one point of a forward pass
-_PLAIN_ARGUMENTS = (*IMMUTABLE, torch.Size, type)
+_PLAIN_ARGUMENTS = (*IMMUTABLE, torch.Size, type, Branch)
 _PROPERTIES = "shape ndim dtype device layout is_cuda is_cpu is_nested is_sparse requires_grad"
 # What a placeholder answers as the real tensor would.
 _QUERIES = {
@@ -54,7 +57,15 @@ class Node:
     operation: Operation | None = None  # None if the call has no effect
     result: Any = None  # a Value, a sequence of them, or None
     children: list[Node] = field(default_factory=list)
-    programs: dict[int, Program] = field(default_factory=dict)  # that end here, by their output
+    programs: dict[object, Program] = field(default_factory=dict)  # that end here, by their output
+    branch: Branch = field(default_factory=Branch)  # if the next call asks for a tensor's truth
+
+
+class UnknownBranch(BaseException):
+    """Ends a forward pass at a new branch, whose condition must first be computed.
+
+    It is no `Exception`, so that the user's code doesn't catch it.
+    """
 
 
 class Recording(TorchFunctionMode):
@@ -99,6 +110,15 @@ class Recording(TorchFunctionMode):
                 old.copy_(new)
         return self.error is None
 
+    def as_output(self, leaf: object) -> object:
+        """The `Value` for a tensor that the module returns; a number or None as it is."""
+        if id(leaf) not in self.values and not isinstance(leaf, IMMUTABLE):
+            raise NotStackableError(
+                f"the module returns a {type(leaf).__name__} that does not come from torch's "
+                "functions; return a tensor or a tuple of them"
+            )
+        return self.values.get(id(leaf), leaf)
+
     def _add(self, placeholders: list[Tensor], *, is_new: bool) -> list[Tensor]:
         if is_new:
             placeholders = list(map(make_placeholder, placeholders))
@@ -112,6 +132,8 @@ class Recording(TorchFunctionMode):
         if func in _QUERIES:
             return func(*args, **(kwargs or {}))
         try:
+            if func is Tensor.__bool__ and id(args[0]) in self.values and args[0].numel() == 1:
+                return self._branch(args[0])
             return self._call(func, args, kwargs or {})
         except NotStackableError as error:
             self.error = error
@@ -120,9 +142,22 @@ class Recording(TorchFunctionMode):
             self.error = NotStackableError(f"the module fails in a stack ({first_line(error)})")
             raise self.error from error
 
+    def _branch(self, condition: Tensor) -> bool:
+        """Go the way that the members last went here, and record a check that they still do."""
+        branch = self.node.branch
+        self._call(expect, (condition, branch.taken, branch), {})
+        if branch.taken is None:
+            raise UnknownBranch
+        return branch.taken
+
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func is F.dropout and not kwargs["training"]:
             return args[0]
+        if func is torch._pack_padded_sequence:
+            raise NotStackableError(
+                "the module makes a packed sequence, whose shape differs by member; pad the "
+                "sequences, and pick each one's last output by its length"
+            )
         if autocast_state() != self._autocast:
             raise NotStackableError("the module's forward switches autocast")
         arguments = tuple(map(self._encode, args)), kwargs and self._encode(kwargs)
@@ -137,12 +172,18 @@ class Recording(TorchFunctionMode):
                 if args[0].requires_grad != [*args[1:], *kwargs.values(), True][0]:
                     raise NotStackableError("the module changes which tensors require gradients")
                 return args[0]
-            clones, result = self._try(operation)
-            if not (clones or isinstance(result, Tensor | tuple | list)):
-                return result  # it has nothing to do with tensors, as torch.no_grad
+            if func is expect:
+                node = Node([], call, operation)
+            else:
+                clones, result = self._try(operation)
+                if not (clones or isinstance(result, Tensor | tuple | list)):
+                    return result  # it has nothing to do with tensors, as torch.no_grad
+                node = self._new_node(operation, clones, result)
             if len(self.node.children) >= _MAX_BRANCHES:
-                raise NotStackableError("the module's operations change from step to step")
-            node = self._new_node(operation, clones, result)
+                raise NotStackableError(
+                    "the module's operations change from step to step; keep numbers that change "
+                    "in a buffer, and draw random numbers with torch"
+                )
             self.node.children.append(node)
             self._add(node.placeholders, is_new=True)
         self.node = node
@@ -162,7 +203,10 @@ class Recording(TorchFunctionMode):
         if not isinstance(argument, Tensor | np.ndarray):
             raise NotStackableError(f"the module passes a {type(argument).__name__} to torch")
         if getattr(argument, "requires_grad", False):
-            raise NotStackableError("the module uses weights that are not among its parameters")
+            raise NotStackableError(
+                "the module uses weights that are not among its parameters; keep its layers in "
+                "attributes or an nn.ModuleList"
+            )
         for position, constant in enumerate(self._state.constants):
             if constant is argument:
                 return Constant(position, argument)
@@ -183,7 +227,8 @@ class Recording(TorchFunctionMode):
         args, kwargs = map_arguments(resolve, (operation.args, operation.kwargs))
         args, kwargs = operation._replace(args=args, kwargs=kwargs).bind(values)
         device = self.inputs[0].device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] * (device.type == "cuda")), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
             return clones, operation.function(*args, **kwargs)
 
     def _new_node(
@@ -197,12 +242,14 @@ class Recording(TorchFunctionMode):
             written += filter(None, [*operation.args[1:3], *statistics])
         writes = tuple(source.index for source in written if isinstance(source, Value))
         if len(writes) < len(written):
-            raise NotStackableError("the module changes a tensor that is not a buffer")
+            raise NotStackableError(
+                "the module changes a tensor that is not a buffer; register it with register_buffer"
+            )
         results = list(result) if isinstance(result, tuple | list) else [result]
         if not (writes or any(isinstance(each, Tensor) for each in results)):
             raise NotStackableError(
-                f"the module needs a tensor's values or hooks in {func.__name__}, as in "
-                "data-dependent control flow"
+                f"the module calls {func.__name__} on a tensor, which needs its values or sets a "
+                "hook; compute with torch's functions instead"
             )
         # Only these two can give back their argument for one batch or member, and not for another.
         always_same = func not in (Tensor.contiguous, F.dropout)

@@ -18,11 +18,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skens._stack._program import NotStackableError
+from skens._stack._program import NotStackableError, expect
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {}
+TAKE_CONSTANTS: set[Callable[..., Any]] = set()  # their rules get constants with a member axis
 # They change only the shape, so the recorded shape of their output is all that is needed.
 RESHAPES = {
     *(torch.flatten, torch.reshape, torch.squeeze, torch.unsqueeze, torch.unflatten),
@@ -42,7 +43,8 @@ def rule(*functions: Callable[..., Any]) -> Callable[[Rule], Rule]:
 
 
 @rule(F.linear)
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """The output lies in memory as (members, features, rows)."""
     if weight.ndim != 3 or (bias is not None and bias.shape != weight.shape[:2]):
         return NotImplemented
     # With the weights first in the product, their gradient comes out in their own layout.
@@ -69,8 +71,8 @@ def _layer_norm(
         output = _TransposedLayerNorm.apply(_rows_last(input), weight, bias, eps)
         return output.mT.reshape(input.shape)
     output = F.layer_norm(input, normalized_shape, eps=eps)
-    output = output if weight is None else output * _broadcastable(weight, output.ndim)
-    return output if bias is None else output + _broadcastable(bias, output.ndim)
+    output = output if weight is None else output * broadcastable(weight, output.ndim)
+    return output if bias is None else output + broadcastable(bias, output.ndim)
 
 
 class _TransposedLayerNorm(torch.autograd.Function):
@@ -119,7 +121,7 @@ def _batch_norm(
 def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
     n_members, size = weight.shape[:2]
     # Past the end of one member's table lies the next member's, so torch would not notice.
-    offsets = _broadcastable(torch.arange(n_members, device=input.device) * size, input.ndim)
+    offsets = broadcastable(torch.arange(n_members, device=input.device) * size, input.ndim)
     rows = torch.where((input >= 0) & (input < size), input + offsets, -1)
     return _padded(F.embedding(rows, weight.flatten(0, 1)), input, size, padding_idx, options)
 
@@ -146,9 +148,12 @@ def _padded(
 
 
 @rule(F.dropout)
-def _dropout(input: Tensor, p: float | tuple[float, ...], training: bool, inplace: bool) -> Tensor:
-    mask = dropout_mask(input, p)
-    return input * mask if mask is not None else input
+def dropout(input: Tensor, p: float | tuple[float, ...], **options: bool) -> Tensor:
+    """Dropout in training mode, with another mask for each member."""
+    # The mask lies in memory as the input does, which makes their product several times faster.
+    axes = sorted(range(1, input.ndim), key=input.stride, reverse=True)
+    mask = dropout_mask(input.permute(0, *axes), p)
+    return input if mask is None else input * mask.movedim(list(range(1, input.ndim)), axes)
 
 
 def dropout_mask(x: Tensor, p: float | tuple[float, ...]) -> Tensor | None:
@@ -175,6 +180,24 @@ def _split(x: Tensor, rates: Sequence[float]) -> zip[tuple[Tensor, float]]:
 @rule(torch.cat)
 def _cat(tensors: Sequence[Tensor], dim: int = 0, **options: Any) -> Any:
     return NotImplemented if options else torch.cat(list(tensors), dim + (dim >= 0))
+
+
+@rule(torch.transpose, Tensor.transpose)
+def _transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    return input.transpose(dim0 + (dim0 >= 0), dim1 + (dim1 >= 0))
+
+
+@rule(Tensor.__getitem__)
+def _index(input: Tensor, index: Any) -> Any:
+    parts = index if isinstance(index, tuple) else (index,)
+    bounds = [(i.start, i.stop, i.step) if isinstance(i, slice) else (i,) for i in parts]
+    is_view = all(i is None or i is ... or type(i) is int for each in bounds for i in each)
+    return input[(slice(None), *parts)] if is_view else NotImplemented
+
+
+@rule(torch.chunk, Tensor.chunk)
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    return input.chunk(chunks, dim + (dim >= 0))
 
 
 def _convolution(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -233,10 +256,10 @@ def _arithmetic(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> A
     if tensors[0].ndim == tensors[-1].ndim:
         return function(*args)
     n_axes = max(tensor.ndim for tensor in tensors)
-    return function(*(_broadcastable(tensor, n_axes) for tensor in args))
+    return function(*(broadcastable(tensor, n_axes) for tensor in args))
 
 
-def _broadcastable(tensor: Tensor, n_axes: int) -> Tensor:
+def broadcastable(tensor: Tensor, n_axes: int) -> Tensor:
     """`tensor` with axes of length one after its member axis."""
     return tensor[(slice(None), *[None] * (n_axes - tensor.ndim))]
 
@@ -255,9 +278,11 @@ RULES.update({f: functools.partial(_arithmetic, f) for f in _ARITHMETIC})
 RULES.update({f: functools.partial(_along_dim, f) for f in _ALONG_DIM})
 # These are as fast under vmap.
 LIGHT = {*_ELEMENTWISE, *_ARITHMETIC, *_ALONG_DIM, *RESHAPES, torch.cat, Tensor.detach}
-# These two return on a stacked tensor the very view that they return on each member's.
-SAME_VIEWS = {Tensor.detach, vars(Tensor.__base__)["data"].__get__}
-RULES.update({f: f for f in SAME_VIEWS})
+_SHARING = {Tensor.detach, vars(Tensor.__base__)["data"].__get__}
+RULES.update({f: f for f in (*_SHARING, expect)})
+# These return on a stacked tensor the very view that they return on each member's.
+SAME_VIEWS = {*_SHARING, Tensor.__getitem__, torch.transpose, Tensor.transpose}
+LIGHT |= {Tensor.__getitem__, torch.transpose, Tensor.transpose, torch.chunk, Tensor.chunk}
 for _n in (1, 2, 3):
     _convolutions = _functions(f"conv{_n}d conv_transpose{_n}d")
     RULES.update({f: functools.partial(_convolution, f) for f in _convolutions})

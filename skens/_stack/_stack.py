@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from skens._stack._execute import Executor
 from skens._stack._kernels import BranchingKernel, Kernel, ProgramKernel
-from skens._stack._program import NotStackableError, Program, merge
+from skens._stack._program import NotStackableError, Program, WrongBranchError, merge
 from skens._stack._recorder import Recorder
 from skens._stack._state import has_global_hooks, has_hooks
+from skens._utils._seeds import generator_states, set_generator_states
 from skens._utils._tensors import map_tensors, tensors_in
 from skens._utils._typing import TensorTree
 
+Result = TypeVar("Result")
+
 _MAX_KERNELS = 256
+_MAX_ATTEMPTS = 32  # at one step; each learns which way one more branch goes
 
 
 class Stack:
@@ -25,7 +30,7 @@ class Stack:
 
     No module's code ever sees a stacked tensor. Its `forward` is recorded on placeholders, and the
     recorded operations are then run for all members. Whatever can't be run so raises a
-    `NotStackableError`; after `undo`, the modules can take the same step one by one.
+    `NotStackableError`; after a failed `attempt`, the modules can take the same step one by one.
     """
 
     def __init__(self, recorders: Sequence[Recorder]) -> None:
@@ -44,6 +49,7 @@ class Stack:
         self._kernels: dict[tuple[Program, ...], Kernel] = {}
         self._executor_of = functools.lru_cache(_MAX_KERNELS)(Executor)
         self._saved: dict[int, Tensor] = {}
+        self._branches = False  # whether a module branches on a tensor's values
         self._changing = {i for i, tensor in enumerate(self.tensors) if tensor.requires_grad}
 
     def record(self, X: TensorTree, *, training: bool) -> Kernel:
@@ -91,18 +97,40 @@ class Stack:
     def __len__(self) -> int:
         return len(self._members)
 
-    def commit(self) -> None:
-        """Keep what the forward passes so far have changed in place, such as running statistics."""
+    def attempt(self, step: Callable[[], Result], *, keep: bool = True) -> Result:
+        """Call `step`, which records and runs kernels, again as long as they take a wrong branch.
+
+        What its forward passes change, such as running statistics, is taken back if it fails, or
+        without `keep`.
+        """
         self._saved.clear()
         for recorder in self._recorders if self.is_stateful else ():
             recorder.state.save()
+        for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+            # A branch may depend on a random number, which the next attempt must draw again.
+            states = generator_states(self.tensors[0].device) if self._branches else None
+            try:
+                result = step()
+            except BaseException as error:
+                self._undo()
+                if not (isinstance(error, WrongBranchError) and attempts_left):
+                    raise
+            else:
+                break
+            self._branches = True
+            for recorder in self._recorders:
+                recorder.expect_other_programs()
+            if states is not None:
+                set_generator_states(states, self.tensors[0].device)
+        if not keep:
+            self._undo()
+        return result
 
     @torch.no_grad()
-    def undo(self) -> None:
-        """Take back what the forward passes have changed in place since the last `commit`."""
+    def _undo(self) -> None:
         for index, values in self._saved.items():
             self.tensors[index].copy_(values)
-        for recorder in self._recorders:
+        for recorder in self._recorders if self.is_stateful else ():
             recorder.state.restore()
 
     @torch.no_grad()
@@ -113,10 +141,10 @@ class Stack:
                 member[index].copy_(values)
 
     @torch.no_grad()
-    def load(self) -> None:
-        """Copy the modules' trainable parameters into the stacked tensors."""
+    def load(self, *, buffers: bool = False) -> None:
+        """Copy the modules' trainable parameters, or all their tensors, into the stacked ones."""
         for index, stacked in enumerate(self.tensors):
-            if stacked.requires_grad:
+            if stacked.requires_grad or buffers:
                 torch.stack([member[index] for member in self._members], out=stacked)
 
 
@@ -124,27 +152,33 @@ def find_obstacle(recorder: Recorder) -> str | None:
     """Why a module can't be stacked, where a recording of it could not show that."""
     state = recorder.state
     if has_global_hooks():
-        return "hooks are registered for all modules"
+        return "hooks are registered for all modules; remove them"
     for layer in state.layers:
         name = type(layer).__name__
-        if isinstance(layer, nn.RNNBase | nn.EmbeddingBag):
-            return f"the module has an {name} layer, which torch.func can't stack"
-        if getattr(layer, "use_nested_tensor", False) and not getattr(layer, "mask_check", True):
-            # In eval mode it would drop padded positions, but not while it is being recorded.
-            return f"the module has a {name} with mask_check=False"
         if has_hooks(layer):
-            return f"the module has hooks on its {name}"
+            return f"the module has hooks on its {name}; move their work into forward"
     if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in state.tensors):
-        return "the module has hooks on its weights"
-    addresses = list(filter(None, map(_address, state.tensors)))
-    others = {_address(each) for each in state.constants if isinstance(each, Tensor)}
-    if len(set(addresses) - others) < len(addresses):
-        return "the module's weights share memory with other tensors"
+        return "the module has hooks on its weights; remove them"
+    spans = sorted(filter(None, map(_span, state.tensors)))
+    others = {_address(each) for each in state.constants if isinstance(each, Tensor)} - {0}
+    overlap = any(first[1] > second[0] for first, second in itertools.pairwise(spans))
+    if overlap or not others.isdisjoint(map(_address, state.tensors)):
+        return "the module's weights share memory with other tensors; tie them as one Parameter"
     return None
 
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+def _span(tensor: Tensor) -> tuple[int, int] | None:
+    """Where a tensor's memory starts and ends. cuDNN puts a layer's weights into one storage."""
+    if not (_address(tensor) and tensor.numel()):
+        return None
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 class Trial(NamedTuple):
@@ -155,10 +189,10 @@ class Trial(NamedTuple):
 
 
 def try_training(recorders: Sequence[Recorder], X: TensorTree) -> Trial:
-    """Run the modules on a few rows `X` in both modes, so that a stack fails early if it must."""
-    weights = [_address(t) for each in recorders for t in each.state.tensors if t.requires_grad]
-    if len(set(weights) - {0}) < len(weights) - weights.count(0):
-        raise NotStackableError("the members share weights")
+    """Take a step on a few rows `X`, so that a stack fails early if it must."""
+    weights = [_span(t) for each in recorders for t in each.state.tensors if t.requires_grad]
+    if len(set(weights) - {None}) < len(weights) - weights.count(None):
+        raise NotStackableError("the members share weights; give each a module of its own")
     variants = list({recorder.state.numbers: recorder for recorder in recorders}.values())
     stack, n_rows = Stack(variants), len(tensors_in(X)[0])
     X = map_tensors(lambda x: x.expand(len(stack), *x.shape).clone(), X)
@@ -168,15 +202,13 @@ def try_training(recorders: Sequence[Recorder], X: TensorTree) -> Trial:
         saved.setdefault(_address(tensor), tensor.nbytes)
         return tensor.detach()
 
-    try:
+    def step() -> Trial:
         kernel = stack.record(X, training=True)
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            output = kernel.with_autograd(X)
+            output = kernel.with_autograd(X)[0]
         if not output.requires_grad:
             raise NotStackableError("the module has no weights to train")
         output.sum().backward()
-        with torch.no_grad():
-            stack.record(X, training=False)(X)
-    finally:
-        stack.undo()
-    return Trial(sum(saved.values()) // (len(stack) * n_rows), kernel.has_rules_only)
+        return Trial(sum(saved.values()) // (len(stack) * n_rows), kernel.has_rules_only)
+
+    return stack.attempt(step, keep=False)

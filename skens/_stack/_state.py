@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -115,6 +116,8 @@ class ModuleState:
             self._containers.append(item)
             children = [*item, *item.values()] if isinstance(item, dict) else item
             return (type(item), len(item)), children
+        if isinstance(item, weakref.ref):  # as a recurrent layer has to its weights
+            return weakref.ref, (item(),)
         if isinstance(item, slice):
             return slice, (item.start, item.stop, item.step)
         if isinstance(item, types.FunctionType):

@@ -206,8 +206,6 @@ def _obstacle(member: NetAdapter) -> str | None:
         extra = name.endswith("_") and name not in ("module_", "criterion_", "optimizer_")
         if extra and isinstance(part, nn.Module | torch.optim.Optimizer):
             return f"the net has a further part, {name}"
-    if member.head.several:
-        return "the module returns several outputs"
     return (
         find_obstacle(member.recorder)
         or _criterion_obstacle(member)

@@ -33,8 +33,9 @@ def refuse_fallback(reason: str) -> ValueError:
 class LockstepEngine(Engine):
     """Members that take each step at the same time: as one stack, or each with its own module.
 
-    If a stack can't take a step, the members' own modules take that step and all later ones. With
-    `must_stack` that is an error. Up to `max_replayed` members may run from CUDA graphs.
+    If a stack can't take a training step, the members' own modules take that step and all later
+    ones; with `must_stack` that is an error. If it can't validate, they do only that.
+    Up to `max_replayed` members may run from CUDA graphs.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class LockstepEngine(Engine):
         self._must_stack, stacked = must_stack, members[0].stacked
         replay = len(members) <= max_replayed
         self._steps: Steps = StackedSteps(members, replay) if stacked else LoopedSteps(members)
+        self._looped_validation: Steps | None = None
         self._callbacks = [callback for member in members for _, callback in member.callbacks]
         schedulers = [
             callback
@@ -64,6 +66,8 @@ class LockstepEngine(Engine):
         )
         losses, sizes, seen = [], [], []
         self._steps.begin_pass(training)
+        if self._looped_validation is not None and not training:
+            self._steps.store_weights()
         batches = itertools.islice(self._batches(training), lead.steps_left if training else None)
         with torch.set_grad_enabled(training):
             for batch in batches:
@@ -77,6 +81,8 @@ class LockstepEngine(Engine):
                     for member in members:
                         member.take_snapshot()
                 after_batch()
+        if self._looped_validation is not None and not training:
+            self._steps.load_weights(buffers=True)
         self._record(torch.stack(losses, dim=1).tolist(), sizes)
         if scored:
             self._show_to_scorers(*(torch.cat(parts, 1).cpu() for parts in zip(*seen, strict=True)))
@@ -86,14 +92,19 @@ class LockstepEngine(Engine):
         return iter(sources[0]) if self._steps.shared else stacked_batches(sources)  # type: ignore[arg-type]
 
     def _step(self, batch: Batch) -> Outcome:
+        training = self._steps.training
         try:
-            return self._steps.step(batch)
+            return ((not training and self._looped_validation) or self._steps).step(batch)
         except NotStackableError as error:
-            reason, training = str(error), self._steps.training
+            reason = str(error)
         self._steps.store()
-        self._steps = LoopedSteps(self.members)
-        self._steps.begin_pass(training)
-        outcome = self._steps.step(batch)  # which raises if the fault is not the stack's
+        looped = LoopedSteps(self.members)
+        looped.begin_pass(training)
+        outcome = looped.step(batch)  # which raises if the fault is not the stack's
+        if not training:
+            self._looped_validation = looped
+            return outcome
+        self._steps = looped
         if self._must_stack:
             raise refuse_fallback(reason)
         for member in self.members:

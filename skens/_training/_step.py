@@ -147,11 +147,10 @@ class Step:
             reduce = functools.partial(_reduce, output.shape[:2], weights, summed)
             return _get_loss(lead, output.flatten(0, 1), self.y.flatten(0, 1), None, True, reduce)
         # Each criterion gets ordinary tensors, which it may view or change in place.
-        outputs, losses = list(map(_contiguous_copy, output)), []
+        outputs, losses = [member_copy(output, index) for index in range(len(output))], []
         for index, member_output in enumerate(outputs):
-            pick = operator.itemgetter(index)
-            X = self.X if self._shared else map_tensors(pick, self.X)
-            y, row_weights = map_tensors(_contiguous_copy, map_tensors(pick, (self.y, weights)))
+            X = self.X if self._shared else map_tensors(operator.itemgetter(index), self.X)
+            y, row_weights = member_copy((self.y, weights), index)
             losses.append(self._member_loss(index, member_output, X, y, row_weights, summed))
         if output is self._prediction and any(each._version for each in outputs):
             self._prediction = torch.stack(outputs)  # as scorers would see it in skorch's loop
@@ -174,8 +173,9 @@ class Step:
         return _get_loss(net, y_pred, y, X, self.training, reduce)
 
 
-def _contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+def member_copy(stacked: TensorTree, index: int) -> TensorTree:
+    """One member's part of stacked tensors, as contiguous tensors of its own."""
+    return map_tensors(lambda x: x[index].clone(memory_format=torch.contiguous_format), stacked)
 
 
 def has_stock_criterion(net: NeuralNet) -> bool:

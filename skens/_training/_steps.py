@@ -22,7 +22,14 @@ from skens._training._graphs import GraphRunner
 from skens._training._optimizer import StackedOptimizer
 from skens._training._plan import Plan
 from skens._training._precision import autocast, mixed
-from skens._training._step import Outputs, Step, have_same_loss, split_output
+from skens._training._step import (
+    Outputs,
+    Step,
+    have_same_loss,
+    member_copy,
+    split_output,
+    takes_one_output,
+)
 from skens._utils._checks import first_line
 from skens._utils._tensors import map_tensors
 from skens._utils._typing import TensorTree
@@ -62,7 +69,7 @@ class Steps(ABC):
     def store_weights(self) -> None:  # noqa: B027
         """Bring the nets' modules up to date."""
 
-    def load_weights(self) -> None:  # noqa: B027
+    def load_weights(self, *, buffers: bool = False) -> None:  # noqa: B027
         """Continue from the weights in the nets' modules."""
 
     def for_each_member(self, part: TensorTree) -> TensorTree:
@@ -98,37 +105,41 @@ class StackedSteps(Steps):
         self._stack = Stack([member.recorder for member in members])
         self._optimizer = StackedOptimizer(members, self._stack.tensors)
         self._loss_by_hand = self._same_loss and _is_plain_cross_entropy(self.lead)
+        self._needs_all_outputs = self.lead.head.several and not all(
+            map(takes_one_output, self.nets)
+        )
         weights = [tensor for tensor in self._stack.tensors if tensor.requires_grad]
         self._graphs = GraphRunner(weights) if replay else None
 
     def step(self, batch: Batch) -> Outcome:
         """Take a step; or raise `NotStackableError`, and leave the stack as it was before."""
-        self._stack.commit()
-        try:
-            if self.training and self.settings_may_differ:
-                self._optimizer.read_settings()
-                self.settings_may_differ = False
-            kernel = self._record(self.lead.prepare(batch, training=self.training)[0].X)
-            if self._graphs is None or self._stack.varies or not kernel.is_on_gpu:
-                outcome = self._compute_gradients(kernel, batch)
-            else:
-                compute = functools.partial(self._compute_gradients, kernel)
-                outcome = self._graphs.run(compute, batch, key=kernel)
-        except NotStackableError:
-            self._stack.undo()
-            raise
+        if self.training and self.settings_may_differ:
+            self._optimizer.read_settings()
+            self.settings_may_differ = False
+        outcome = self._stack.attempt(functools.partial(self._passes, batch))
         if self.training:
             self._optimizer.step(self.lead.rate_factor())
         return outcome
+
+    def _passes(self, batch: Batch) -> Outcome:
+        kernel = self._record(self.lead.prepare(batch, training=self.training)[0].X)
+        if self._graphs is None or self._stack.varies or not kernel.is_on_gpu:
+            return self._compute_gradients(kernel, batch)
+        return self._graphs.run(
+            functools.partial(self._compute_gradients, kernel), batch, key=kernel
+        )
 
     def _record(self, X: TensorTree) -> Kernel:
         with autocast(self.lead.precision, self.lead.device):
             return self._stack.record(self.for_each_member(X), training=self.training)
 
     def _forward(self, X: TensorTree, kernel: Kernel | None = None) -> Outputs:
-        forward = mixed(kernel or self._record(X), self.lead.precision, self.lead.device)
-        output = forward(self.for_each_member(X))
-        return output.reshape(len(output), -1) if self.lead.head.flat else output, ()
+        kernel, head = kernel or self._record(X), self.lead.head
+        forward = kernel.all_outputs if self._needs_all_outputs else kernel
+        output = mixed(forward, self.lead.precision, self.lead.device)(self.for_each_member(X))
+        first, (others,) = split_output(output)
+        extras = [] if others is None else [member_copy(others, i) for i in range(len(first))]
+        return first.reshape(len(first), -1) if head.flat else first, extras
 
     def _compute_gradients(self, kernel: Kernel, batch: Batch) -> Outcome:
         """All of a step but the optimizer's part, whose settings may change from step to step."""
@@ -161,9 +172,9 @@ class StackedSteps(Steps):
         """Copy the stack into the nets' modules."""
         self._stack.store()
 
-    def load_weights(self) -> None:
+    def load_weights(self, *, buffers: bool = False) -> None:
         """Copy the modules' weights into the stack."""
-        self._stack.load()
+        self._stack.load(buffers=buffers)
 
 
 def _is_plain_cross_entropy(member: NetAdapter) -> bool:

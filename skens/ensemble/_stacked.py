@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
@@ -22,7 +23,7 @@ from skens._training._batches import loader_options, needs_loader
 from skens._training._head import Head
 from skens._training._skorch import overridden
 from skens._utils._tensors import Cast, float_type, map_tensors
-from skens._utils._typing import Device
+from skens._utils._typing import Device, TensorTree
 from skens.nets._predict import is_light, prediction_copy, prediction_device, target_units
 
 _OWN_METHODS = ("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step")
@@ -94,16 +95,19 @@ class _StackedNets:
             with self._lock, torch.inference_mode(False), torch.no_grad():
                 X = inputs.take(chunk, self._cast, keep=False)
                 X = map_tensors(lambda x: x.expand(count, *x.shape), X)
-                kernel = self._stack.record(X, training=False)
-                if kernel.written or self._stack.is_stateful:
-                    self._stack.undo()
-                    raise NotStackableError("the module changes its state when it predicts")
+                output = self._stack.attempt(functools.partial(self._output, X))
                 shape = (count, len(chunk)) + (-1,) * (not self._head.flat)
-                values = read(kernel(X).double().reshape(shape))
+                values = read(output.double().reshape(shape))
                 pieces.append((values if scores else self._head.prediction(values)).cpu().numpy())
         joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
         units = self._units.get(moments)
         return joined if units is None else joined * units[0] + units[1]
+
+    def _output(self, X: TensorTree) -> torch.Tensor:
+        kernel = self._stack.record(X, training=False)
+        if kernel.written or self._stack.is_stateful:
+            raise NotStackableError("the module changes its state when it predicts")
+        return kernel(X)
 
     def chunk_size(self, inputs: Inputs) -> int:
         """The number of rows that all members can take at once. It may be zero."""

@@ -24,12 +24,14 @@ class Network(nn.Module):
     one with that key start from other weights.
     """
 
-    def __init__(self, layers, n_outputs, halves_input=False, logs=None, keep=None):
+    def __init__(
+        self, layers, n_outputs, halves_input=False, returns_more=False, logs=None, keep=None
+    ):
         super().__init__()
         self.register_buffer("key", torch.randint(2**62, ()))
         self.first, self.last = nn.Linear(N_FEATURES, WIDTH), nn.Linear(WIDTH, n_outputs)
         self.layers = nn.Sequential(*(LAYERS[name]() for name in layers))
-        self.halves_input = halves_input
+        self.halves_input, self.returns_more = halves_input, returns_more
         self.double()
         if logs is not None:
             for layer, log in zip(self.logged(), logs[int(self.key)], strict=True):
@@ -43,7 +45,15 @@ class Network(nn.Module):
     def forward(self, x):
         if self.halves_input and not x.requires_grad:
             x /= 2
-        return self.last(self.layers(self.first(x).tanh()))
+        hidden = self.layers(self.first(x).tanh())
+        return (self.last(hidden), {"hidden": hidden}) if self.returns_more else self.last(hidden)
+
+
+class WithPenalty(nn.Module):
+    def forward(self, outputs, y):
+        output, more = outputs
+        loss = F.mse_loss if y.is_floating_point() else F.cross_entropy
+        return loss(output, y) + 0.1 * more["hidden"].view(-1).square().mean()
 
 
 class Dice(nn.Module):
@@ -175,6 +185,8 @@ def generate(seed):
 
     weighted = rng.random() < 0.25
     criteria = ROWWISE_CRITERIA[task] + ([] if weighted else OTHER_CRITERIA[task])
+    if returns_more := rng.random() < 0.1:
+        criteria = ROWWISE_CRITERIA[task][:2] + [{"criterion": WithPenalty}] * 2 * (not weighted)
     callbacks = rng.choice([[], [], [rng.choice(SCHEDULERS)]])
     # A member that stops early would change the draws of the others.
     if UNLOGGED_RANDOM not in groups and rng.random() < 0.15:
@@ -194,6 +206,7 @@ def generate(seed):
         "iterator_train__shuffle": rng.random() < 0.8,
         "train_split": rng.choice([None, ValidSplit(0.2, random_state=0)]),
         "module__halves_input": rng.random() < 0.1,
+        "module__returns_more": returns_more,
         **rng.choice(OPTIMIZERS),
     }
     count = rng.choice([2, 2, 3])

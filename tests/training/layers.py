@@ -101,6 +101,116 @@ PLAIN = {
 }
 
 
+def recurrent(cls, width=4, pick=lambda output, state: output, **options):
+    """A recurrent layer over two steps of four features, and a linear layer after it."""
+
+    def forward(self, h):
+        steps = h.view(-1, 2, 4)
+        output, state = self.rnn(steps if self.rnn.batch_first else steps.transpose(0, 1))
+        output = pick(output if self.rnn.batch_first else output.transpose(0, 1), state).flatten(1)
+        return h + self.out(F.pad(output, (0, 32 - output.shape[1])))
+
+    return layer(forward, rnn=lambda: cls(4, width, **options), out=lambda: linear(32))
+
+
+def all_states(output, state):
+    return torch.cat(state if isinstance(state, tuple) else [state]).transpose(0, 1)
+
+
+def learned_start(self, h):
+    start = self.start.view(2, 1, 1, 4).expand(2, 1, len(h), 4).contiguous()
+    return self.rnn(h.view(-1, 2, 4), (start[0], start[1]))[0].flatten(1)
+
+
+def padding(steps):
+    """Masks the last of four positions in some rows."""
+    return (steps[:, :, 0] > 0) & (torch.arange(4, device=steps.device) == 3)
+
+
+def causal(steps):
+    return nn.Transformer.generate_square_subsequent_mask(4, steps.device, steps.dtype)
+
+
+def sequence(run, **makers):
+    """A layer over four positions of two features."""
+    return layer(lambda self, h: h + run(self, h.view(-1, 4, 2)).flatten(1), **makers)
+
+
+def multi_head(arguments=lambda steps: {}, heads=2, **options):
+    def run(self, steps):
+        output, weights = self.attention(steps, steps, steps.tanh(), **arguments(steps))
+        return output if weights is None else output * weights.flatten(1)[:, :1, None]
+
+    return sequence(
+        run, attention=lambda: nn.MultiheadAttention(2, heads, batch_first=True, **options)
+    )
+
+
+def encoder(arguments=lambda steps: {}, dropout=0.0, nested=False, **options):
+    def make():
+        block = nn.TransformerEncoderLayer(4, 2, 8, dropout, batch_first=True, **options)
+        return nn.TransformerEncoder(block, 2, enable_nested_tensor=nested)
+
+    def run(self, steps):
+        return self.encoder(self.embed(steps), **arguments(steps))[..., :2]
+
+    return sequence(run, embed=lambda: linear(2, 4), encoder=make)
+
+
+def dot_product(arguments):
+    def run(self, steps):
+        query, key = self.inner(steps)[:, None].chunk(2, -1)
+        return F.scaled_dot_product_attention(query, key, steps[:, None], **arguments(self, steps))
+
+    return sequence(run, inner=lambda: linear(2, 4), fixed=lambda: [torch.ones(4, 4).tril().bool()])
+
+
+SEQUENCES = {
+    "RNN": recurrent(nn.RNN, batch_first=True, num_layers=2),
+    "RNN with ReLU": recurrent(nn.RNN, nonlinearity="relu", bidirectional=True, bias=False),
+    "GRU": recurrent(nn.GRU, 3, lambda output, state: output[:, -1], batch_first=True),
+    "GRU's states": recurrent(nn.GRU, 3, all_states, num_layers=2, bidirectional=True),
+    "LSTM": recurrent(nn.LSTM, 5, batch_first=True, num_layers=2, bidirectional=True),
+    "LSTM's states": recurrent(
+        nn.LSTM, 3, all_states, num_layers=2, bidirectional=True, bias=False
+    ),
+    "LSTM with a learned start": layer(
+        learned_start, rnn=lambda: nn.LSTM(4, 4, batch_first=True), start=vector
+    ),
+    "LSTM with a projection": recurrent(nn.LSTM, 5, proj_size=2),
+    "GRU cell": layer(
+        lambda self, h: self.cell(h, h.tanh()), cell=lambda: nn.GRUCell(WIDTH, WIDTH)
+    ),
+    "attention with weights": multi_head(lambda steps: {"key_padding_mask": padding(steps)}),
+    "attention by head": multi_head(
+        lambda steps: {
+            "attn_mask": causal(steps).expand(2 * len(steps), 4, 4),
+            "average_attn_weights": False,
+        },
+        bias=False,
+    ),
+    "causal attention": multi_head(
+        lambda steps: {"attn_mask": causal(steps), "is_causal": True, "need_weights": False}, 1
+    ),
+    "attention with a bias key": multi_head(add_bias_kv=True),
+    "encoder": encoder(norm_first=True, activation="gelu"),
+    "encoder with padding": encoder(
+        lambda steps: {"src_key_padding_mask": padding(steps)}, nested=True
+    ),
+    "encoder with a mask": encoder(lambda steps: {"mask": causal(steps)}),
+    "causal dot product": dot_product(lambda self, steps: {"is_causal": True, "scale": 0.3}),
+    "dot product with a fixed mask": dot_product(
+        lambda self, steps: {"attn_mask": self.fixed[0].to(steps.device)}
+    ),
+    "dot product with padding": dot_product(
+        lambda self, steps: {"attn_mask": ~padding(steps)[:, None, None]}
+    ),
+    "embedding bag": layer(
+        lambda self, h: h + self.bag((h > 0).long()), bag=lambda: nn.EmbeddingBag(2, WIDTH)
+    ),
+}
+
+
 def switch_dropout_off(self, mode):
     for each in self.modules():
         if isinstance(each, nn.Dropout):
@@ -289,6 +399,17 @@ ACROSS_ROWS = {
     "rows as features": function(lambda h: h + 0.3 * h.reshape(WIDTH, -1).t()),
 }
 
+
+def checked(h):
+    assert torch.isfinite(h).all()
+    return h if h.isnan().any() else h.tanh()
+
+
+def late_switch(self, h):
+    self.steps += self.training
+    return self.inner(h) if self.steps % 3 == 2 else h
+
+
 RARE_BRANCHES = {
     "on a short batch": function(lambda h: h + h.flip(0) if len(h) < 10 else h),
     "weights for a short batch": layer(
@@ -298,6 +419,8 @@ RARE_BRANCHES = {
         lambda self, h: h if self.training else h + self.inner(h), inner=linear
     ),
     "torch.where": function(lambda h: torch.where(h.abs().max() > 1.2, h / 2, h)),
+    "an assertion": function(checked),
+    "on a counter": layer(late_switch, steps=counter, inner=linear),
     "on the values": function(lambda h: h / 2 if h.abs().max() > 1.2 else h),
 }
 
@@ -388,12 +511,14 @@ UNLOGGED_RANDOM = {
     "F.dropout": layer(lambda self, h: F.dropout(h, 0.2, self.training)),
     "AlphaDropout": lambda: nn.AlphaDropout(0.1),
     "own dropout rate": lambda: nn.Dropout(drawn(0.0, 0.1, 0.4)()),
+    "LSTM with dropout": recurrent(nn.LSTM, num_layers=2, dropout=0.3),
+    "encoder with dropout": encoder(lambda steps: {"src_key_padding_mask": padding(steps)}, 0.2),
     "randperm": layer(lambda self, h: h + 0.3 * self.training * h[torch.randperm(len(h))]),
 }
 
 HABITS = [
     *(PLAIN, PLAIN, TRAIN_OVERRIDES, BUFFERS, CLOSURES, TIED_AND_FROZEN, IN_PLACE, ACROSS_ROWS),
-    *(RARE_BRANCHES, DIFFERENT_MEMBERS),
+    *(RARE_BRANCHES, DIFFERENT_MEMBERS, SEQUENCES, SEQUENCES),
 ]
 LAYERS = {
     name: make

@@ -103,13 +103,13 @@ def test_a_chain_gives_skorchs_results(blobs, chain_steps, module, smoothing):
         callbacks=[GradientNormClipping(0.8)],
     )
     both_paths(net, *blobs, weights=np.linspace(0.5, 2, 120), n_estimators=2)
-    assert len(chain_steps) == 1 + 2 * 4  # with the trial before training
+    assert len(chain_steps) == 2 * 4
 
 
 def test_other_outputs(blobs, plane, chain_steps):
     both_paths(classifier(Net64, module__end=softmax, criterion=nn.NLLLoss, max_epochs=1), *blobs)
     both_paths(regressor(Net64, module__end=flat, max_epochs=1), *plane, skens.FusionRegressor)
-    assert len(chain_steps) == 2 * (1 + 4)
+    assert len(chain_steps) == 2 * 4
 
 
 def test_dropout_masks_the_gradient_as_it_masked_the_output():

@@ -211,8 +211,6 @@ class Gated(Net64):
 
 
 class MaskedAttention(nn.Module):
-    """vmap has no rule for its attention, which so runs for each member in turn."""
-
     def __init__(self):
         super().__init__()
         self.embed = nn.Linear(2, 8)

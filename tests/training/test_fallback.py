@@ -10,28 +10,25 @@ import skens
 from tests.helpers import CLASSIFIERS, Net, Recorder, classifier, recorder_of
 
 
-class Recurrent(nn.Module):
+class Packed(nn.Module):
     def __init__(self):
         super().__init__()
         self.lstm = nn.LSTM(3, 16, batch_first=True)
         self.out = nn.Linear(16, 3)
 
     def forward(self, x):
-        return self.out(self.lstm(x.view(-1, 2, 3))[0][:, -1])
+        steps = nn.utils.rnn.pack_padded_sequence(x.view(-1, 2, 3), [2] * len(x), batch_first=True)
+        return self.out(self.lstm(steps)[1][0][-1])
 
 
-class Bag(Net):
-    def __init__(self):
-        super().__init__()
-        self.bag = nn.EmbeddingBag(2, 6)
-
+class Rescaling(Net):
     def forward(self, x):
-        return super().forward(x + self.bag((x > 0).long()))
+        return super().forward(x / max(1, x.abs().max().item() / 100))
 
 
 class Branching(Net):
     def forward(self, x):
-        return super().forward(x / 2 if x.abs().max() > 100 else x)
+        return super().forward(x / 2 if x[0, 0] > 0 else x)
 
 
 class Noting(Net):
@@ -84,9 +81,9 @@ class OwnFit(NeuralNetClassifier):
 
 
 NETS = {
-    "LSTM": classifier(Recurrent),
-    "EmbeddingBag": classifier(Bag),
-    "data-dependent": classifier(Branching),
+    "packed sequence": classifier(Packed),
+    "calls item": classifier(Rescaling),
+    "torch.where": classifier(Branching),
     "changes attributes": classifier(Noting),
     "differ in more than": classifier(OwnProjection),
     "hooks": classifier(Hooked),
@@ -123,7 +120,9 @@ def test_what_caused_the_fallback_is_honoured(blobs):
 
 
 @pytest.mark.parametrize("cls", CLASSIFIERS)
-@pytest.mark.parametrize("cause", ["LSTM", "overrides get_loss", "LBFGS", "callback Recorder"])
+@pytest.mark.parametrize(
+    "cause", ["calls item", "overrides get_loss", "LBFGS", "callback Recorder"]
+)
 def test_every_strategy_has_the_slow_path(blobs, cls, cause):
     ensemble = cls(NETS[cause], 2, random_state=0).fit(*blobs)
     assert not ensemble.vectorized_

@@ -58,7 +58,7 @@ def check(case):
     if not case.is_repeatable and not stacked.make_plan().together:
         changed = case.fit("auto", keep=int(modules[0].key))
         assert_close(state_of(changed.estimators_[0]), state_of(stacked.estimators_[0]))
-        assert not torch.equal(changed.estimators_[1].module_.last.bias, modules[1].last.bias)
+        assert not torch.equal(changed.estimators_[1].module_.first.weight, modules[1].first.weight)
 
     X = case.data()[0][:4]
     one_by_one = copy.copy(stacked).set_params(vectorize=False)
@@ -66,6 +66,7 @@ def check(case):
     return stacked.fallback_reason_
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("part", range(N_PARTS))
 def test_generated_cases(part):
     reasons, cases = Counter(), list(map(generate, range(part, N_CASES, N_PARTS)))

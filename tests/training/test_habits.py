@@ -153,10 +153,10 @@ def test_a_step_that_fails_in_the_stack_is_undone_and_taken_one_by_one(blobs, st
     )
     assert stack_sizes == [3]
     assert not automatic.vectorized_
-    assert "data-dependent" in automatic.fallback_reason_
+    assert "calls item" in automatic.fallback_reason_
     assert [net.module_.steps for net in automatic.estimators_] == [8] * 3
     assert_same_members(automatic, looped)
-    with pytest.raises(ValueError, match=r"vectorize=True.*data-dependent"):
+    with pytest.raises(ValueError, match=r"vectorize=True.*calls item"):
         VotingClassifier(net, 3, vectorize=True).fit(*blobs)
 
 
