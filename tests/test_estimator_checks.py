@@ -20,14 +20,14 @@ COMPARES_PREDICTIONS = ("check_methods_", "check_fit_idempotent", "check_estimat
 
 
 def adapted(estimator, check_name):
-    """A copy with no more epochs, folds or stacking than the check needs.
+    """A copy with no more epochs, folds, members or stacking than the check needs.
 
-    On such small data, setting up a stack takes longer than training it. So the checks of input
-    handling, which all strategies share, run stacked only for plain voting.
+    On such small data, setting up a member takes longer than training it. So the checks of input
+    handling, which all strategies share, get a stack of several members only for plain voting.
     """
     params, changes = estimator.get_params(), {}
     if not check_name.startswith(JUDGES_QUALITY):
-        changes |= {name: 2 for name in params if name.endswith("max_epochs")}
+        changes |= {name: 1 for name in params if name.endswith("max_epochs")}
     # cv changes what fit_transform returns.
     if "final_estimator" in params and not check_name.startswith("check_transformer_"):
         changes["cv"] = 2
@@ -35,17 +35,22 @@ def adapted(estimator, check_name):
     stacked = plain_voting or check_name.startswith(JUDGES_QUALITY + COMPARES_PREDICTIONS)
     if "vectorize" in params and not stacked:
         changes["vectorize"] = False
+        if not isinstance(estimator.estimator, list):
+            changes["n_estimators"] = 1
     return clone(estimator).set_params(**changes)
 
 
 def small(cls, **options):
     """An instance that trains for a fraction of a second."""
     Net = skens.NetClassifier if is_classifier(cls()) else skens.NetRegressor
-    net = Net(max_epochs=8, lr=0.02, batch_size=64)
     if cls in ENSEMBLES:
-        net.set_params(module__hidden_sizes=(32,), optimizer__weight_decay=0)
-        return cls(**{"estimator": net, "n_estimators": 2, **options})
-    return net if cls is Net else cls()
+        return cls(member(Net), 2, **options)
+    return Net(max_epochs=8, lr=0.02, batch_size=64) if cls is Net else cls()
+
+
+def member(Net):
+    settings = {"module__hidden_sizes": (32,), "optimizer__weight_decay": 0}
+    return Net(max_epochs=5, lr=0.04, batch_size=100, **settings)
 
 
 INSTANCES = [
@@ -53,8 +58,8 @@ INSTANCES = [
     small(skens.VotingClassifier, cv=2, combiner=skens.WassersteinCombiner()),
     small(skens.BaggingRegressor, cv=2, refit=False),
     skens.WassersteinCombiner(tune=True, learn_cost=True),
-    skens.VotingClassifier([("a", LogisticRegression()), ("b", small(skens.NetClassifier))]),
-    skens.StackingRegressor([("a", Ridge()), ("b", small(skens.NetRegressor))]),
+    skens.VotingClassifier([("a", LogisticRegression()), ("b", member(skens.NetClassifier))]),
+    skens.StackingRegressor([("a", Ridge()), ("b", member(skens.NetRegressor))]),
 ]
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import subprocess
 import sys
 import threading
 import tracemalloc
@@ -18,6 +17,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from skens import ArithmeticCombiner, WassersteinCombiner
 from skens.costs import from_graph
 from skens.transport import SparseKernel, _solver, barycenter
+from tests import processes
 
 CAPPED = """
 import json, resource, sys
@@ -80,11 +80,7 @@ print(json.dumps(found))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the caps")
 def test_allocations_above_a_memory_limit_are_refused_with_size_and_advice():
-    run = subprocess.run(
-        [sys.executable, "-c", CAPPED], capture_output=True, text=True, timeout=900
-    )
-    assert run.returncode == 0, run.stderr
-    found = json.loads(run.stdout)
+    found = json.loads(processes.run_script(CAPPED))
     for name, message in found.items():
         if name.endswith("fits"):
             assert message is None, name

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import subprocess
 import sys
 
 import joblib
@@ -16,10 +15,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 from skorch.callbacks import EarlyStopping, EpochScoring
 from skorch.dataset import ValidSplit
+from skorch.history import History
 
 import skens
 from skens import NetClassifier, NetRegressor, VotingClassifier
-from skens._training._adapter import NetAdapter
+from tests import processes
 from tests.helpers import ENSEMBLES, Net, classifier, regressor
 
 BAD = {
@@ -79,9 +79,7 @@ BAD = {
 @pytest.fixture
 def untrained(monkeypatch):
     """Call this, and any training from then on fails the test."""
-    return lambda: monkeypatch.setattr(
-        NetAdapter, "begin_epoch", lambda run: pytest.fail("it trained")
-    )
+    return lambda: monkeypatch.setattr(History, "new_epoch", lambda _: pytest.fail("it trained"))
 
 
 def small(cls):
@@ -311,7 +309,7 @@ def test_no_call_changes_its_arguments(cls, blobs):
 CAPPED = """
 import resource, numpy as np, skens
 from skens import FusionClassifier, NetClassifier, SnapshotEnsembleClassifier, VotingClassifier
-from skens._training._adapter import NetAdapter
+from skorch.history import History
 
 X, y = np.random.default_rng(0).normal(size=(4000, 8)), np.arange(4000) % 2
 def net(*sizes, **options):
@@ -321,7 +319,7 @@ VotingClassifier(net(8), 2).fit(X, y)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, resource.RLIM_INFINITY))
 VotingClassifier(net(64, 64), 20).fit(X, y)
-NetAdapter.begin_epoch = None
+History.new_epoch = None  # the refusal must come before any training
 for ensemble in [
     VotingClassifier(net(8), 10**9),
     VotingClassifier(net(50_000, 50_000)),
@@ -338,7 +336,7 @@ for ensemble in [
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory limits")
 def test_what_cannot_fit_is_refused_under_a_memory_cap():
-    run = subprocess.run([sys.executable, "-c", CAPPED], capture_output=True, text=True, check=True)
+    printed = processes.run_script(CAPPED)
     starts = [
         "n_estimators=1,000,",
         "The module MLP",
@@ -346,6 +344,6 @@ def test_what_cannot_fit_is_refused_under_a_memory_cap():
         "Training 100",
         "A stack of 40",
     ]
-    for line, start in zip(run.stdout.splitlines(), starts, strict=True):
+    for line, start in zip(printed.splitlines(), starts, strict=True):
         assert line.startswith(start)
         assert "B of memory, but" in line

@@ -11,7 +11,7 @@ import sklearn
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone, is_classifier
-from sklearn.model_selection import GroupKFold, cross_validate
+from sklearn.model_selection import GroupKFold, KFold, cross_validate
 from skorch import NeuralNet
 from skorch.callbacks import Checkpoint, LRScheduler
 from skorch.dataset import ValidSplit
@@ -28,6 +28,8 @@ from tests.helpers import (
     weights_of,
 )
 
+BRIEF = {"max_epochs": 2}  # for nets that need not have learned anything
+
 
 class Case:
     """An ensemble class with a plain skorch net and data that suit it."""
@@ -40,7 +42,8 @@ class Case:
 
     def make(self, module=Net, net=(), **options):
         net = (classifier if self.classifies else regressor)(module, **dict(net))
-        return self.cls(net, **{"n_estimators": 3, "random_state": 0, **options})
+        folds = {"cv": 2} if "Stacking" in self.cls.__name__ else {}
+        return self.cls(net, **{"n_estimators": 3, "random_state": 0, **folds, **options})
 
     def fit(self, *args, **options):
         return self.make(*args, **options).fit(self.X, self.y)
@@ -75,7 +78,7 @@ def test_members_and_their_table(case, capsys, tmp_path, monkeypatch):
 
 
 def test_a_rows_result_is_the_same_in_any_batch(case):
-    ensemble = case.fit()
+    ensemble = case.fit(net=BRIEF)
     alone = np.vstack([ensemble.transform(row[None]) for row in case.X[:10]])
     assert_allclose(alone, ensemble.transform(case.X)[:10], atol=1e-12)
 
@@ -84,7 +87,7 @@ def test_seeds(case):
     def global_state():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
-    net = {"module__middle": nn.Dropout, "train_split": ValidSplit(0.2)}
+    net = {"module__middle": nn.Dropout, "train_split": ValidSplit(0.2), **BRIEF}
     before = global_state()
     first = case.output(case.fit(net=net))
     assert global_state() == before
@@ -122,11 +125,8 @@ def test_copies_train_independently(case):
 
 
 def test_pickles_hold_only_public_classes(case):
-    assert b"skens.ensemble._" not in (
-        stored := pickle.dumps(
-            case.cls(n_estimators=2).set_params(estimator=case.make().estimator).fit(case.X, case.y)
-        )
-    )
+    stored = pickle.dumps(case.fit(net=BRIEF, n_estimators=2, random_state=None))
+    assert b"skens.ensemble._" not in stored
     assert not any(
         f"skens.{part}._".encode() in stored for part in ("nets", "combine", "transport")
     )
@@ -163,7 +163,7 @@ def test_warm_start_adds_members(case):
 def test_a_module_instance(case):
     module = Net(n_outputs=case.n_outputs)
     start = copy.deepcopy(module.state_dict())
-    still = {"lr": 1e-12}
+    still = {"lr": 1e-12, "max_epochs": 1}
 
     def kept(ensemble, layer):
         found = [getattr(net.module_, layer).weight for net in ensemble.estimators_]
@@ -178,7 +178,7 @@ def test_a_module_instance(case):
     new_head = case.fit(module, still, reinitialize=["out"])
     assert all(kept(new_head, "hidden"))
     assert not any(kept(new_head, "out"))
-    case.fit(module, reinitialize=False)
+    case.fit(module, BRIEF, reinitialize=False)
     torch.testing.assert_close(module.state_dict(), start, rtol=0, atol=0)
     with pytest.raises(ValueError, match="'fc', which matches no layer"):
         case.fit(module, reinitialize=["fc"])
@@ -198,14 +198,17 @@ def test_weights_follow_their_rows(case, loader):
     wrong = (case.y + 1) % 3 if case.classifies else -case.y
     X = np.vstack([case.X, case.X, case.X * 1e30])
     y, weights = np.r_[case.y, wrong, wrong], np.repeat([1, 0.02, 0], 120)
+    options = {"net": {"batch_size": 64, **loader}, "n_estimators": 2}
+    if "Stacking" in case.cls.__name__:  # each fold needs rows of all three kinds
+        options["cv"] = KFold(2, shuffle=True, random_state=0)
     for given, right in ((weights, case.y), (weights[np.r_[120:240, :120, 240:360]], wrong)):
-        ensemble = case.make(net=loader, n_estimators=2).fit(X, y, sample_weight=given)
+        ensemble = case.make(**options).fit(X, y, sample_weight=given)
         assert ensemble.score(case.X, right) > 0.8
 
 
 def test_groups_reach_the_nets_split(case):
-    groups = np.arange(120) % 10
-    X = np.column_stack([case.X[:, :5], groups / 10])
+    groups = np.arange(120) % 12
+    X = np.column_stack([case.X[:, :5], groups / 12])
     net = {"train_split": ValidSplit(3), "callbacks": [Recorder()], "max_epochs": 3}
     with sklearn.config_context(enable_metadata_routing=True):
         ensemble = case.make(net=net).set_fit_request(groups=True)
@@ -221,7 +224,8 @@ def test_groups_reach_the_nets_split(case):
 
 
 def test_one_checkpoint_folder_per_member(case, tmp_path):
-    case.fit(net={"callbacks": [Checkpoint(monitor=None, dirname=tmp_path, f_pickle="net.pkl")]})
+    checkpoint = Checkpoint(monitor=None, dirname=tmp_path, f_pickle="net.pkl")
+    case.fit(net={"callbacks": [checkpoint], **BRIEF})
     folders = {path.parent.name for path in tmp_path.glob("*/params.pt")}
     expected = {"member0"} if case.one_net else {"member0", "member1", "member2"}
     assert {name for name in folders if "fold" not in name} == expected
@@ -229,7 +233,7 @@ def test_one_checkpoint_folder_per_member(case, tmp_path):
 
 
 def test_divergence_is_reported_and_the_earlier_fit_stays(case):
-    ensemble = case.fit()
+    ensemble = case.fit(net=BRIEF)
     before = case.output(ensemble)
     with pytest.raises(ValueError, match=r"member0.* diverged.*lr="):
         ensemble.set_params(estimator__lr=1e38, estimator__optimizer=torch.optim.SGD).fit(

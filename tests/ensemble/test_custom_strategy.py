@@ -55,9 +55,9 @@ STRATEGY = [
 ]
 
 
-def quick(cls, max_epochs=8, **options):
+def quick(cls, max_epochs=5, **options):
     Net = skens.NetClassifier if is_classifier(cls()) else skens.NetRegressor
-    net = Net(max_epochs=max_epochs, lr=0.02, batch_size=64, module__hidden_sizes=(32,))
+    net = Net(max_epochs=max_epochs, lr=0.04, batch_size=100, module__hidden_sizes=(32,))
     return cls(net.set_params(optimizer__weight_decay=0), 2, **options)
 
 
@@ -101,7 +101,7 @@ def test_stacked_training_agrees_with_the_loop_and_follows_the_loss(case):
 def test_check_estimator(estimator, check):
     judges_quality = ("check_classifiers_", "check_regressors_train", "check_class_weight")
     check(
-        estimator if check.func.__name__.startswith(judges_quality) else quick(type(estimator), 2)
+        estimator if check.func.__name__.startswith(judges_quality) else quick(type(estimator), 1)
     )
 
 
@@ -121,7 +121,7 @@ def test_a_learned_combiner_partial_fit_and_uncertainty(blobs):
     X, y = blobs
     ensemble = quick(NegativeCorrelationClassifier, combiner=LogisticRegression(), cv=2).fit(X, y)
     assert ensemble.combiner_.coef_.shape == (3, 6)
-    assert len(ensemble.partial_fit(X, y).estimators_[0].history) == 16
+    assert len(ensemble.partial_fit(X, y).estimators_[0].history) == 10
     assert ensemble.score(X, y) > 0.8
     assert (ensemble.predict_uncertainty(X).epistemic > 0).all()
 

@@ -80,6 +80,7 @@ def test_every_strategy_is_left_usable(cls, vectorize, blobs, plane, ctrl_c):
         assert not member.module_.training
     assert_allclose(pickle.loads(pickle.dumps(ensemble)).transform(X), ensemble.transform(X))
     before = weights_of(ensemble.estimators_[0])
+    ensemble.set_params(estimator__max_epochs=1)
     assert (weights_of(ensemble.partial_fit(X, y).estimators_[0]) != before).any()
 
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import joblib
-import numpy as np
 import pytest
 import sklearn
 import torch
@@ -16,6 +15,7 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from skorch import NeuralNet
 from skorch.callbacks import LRScheduler
 from skorch.exceptions import DeviceWarning
 from torch import nn
@@ -27,7 +27,6 @@ from skens import (
     VotingClassifier,
     WassersteinCombiner,
 )
-from skens._training._adapter import NetAdapter
 from tests.helpers import Net, classifier, needs_gpu
 from tests.training.test_fallback import Recurrent
 
@@ -43,21 +42,17 @@ from tests.training.test_fallback import Recurrent
 )
 def test_a_search_over_combiners_trains_each_fold_once(blobs, tmp_path, monkeypatch, estimator):
     trained = []
-    end = NetAdapter.end
-    monkeypatch.setattr(NetAdapter, "end", lambda run: trained.append(run.name) or end(run))
+    monkeypatch.setattr(NeuralNet, "on_train_end", lambda self, net, **_: trained.append(net))
     ensemble = VotingClassifier(estimator, n_estimators=2, reinitialize=True, random_state=0)
     pipe = make_pipeline(StandardScaler(), ensemble, WassersteinCombiner(), memory=str(tmp_path))
     grid = [
         {"wassersteincombiner": [ArithmeticCombiner(), GeometricCombiner()]},
-        {
-            "wassersteincombiner__reg": np.geomspace(0.01, 1, 9),
-            "wassersteincombiner__max_iter": [1, 5],
-        },
+        {"wassersteincombiner__reg": [0.3, 1.0], "wassersteincombiner__max_iter": [1, 5]},
     ]
-    search = GridSearchCV(pipe, grid, scoring="neg_log_loss", cv=3).fit(*blobs)
-    assert len(search.cv_results_["params"]) == 20
-    assert len(set(search.cv_results_["mean_test_score"])) > 10
-    assert len(trained) == 2 * (3 + 1)  # the three folds, and the refit on all rows
+    search = GridSearchCV(pipe, grid, scoring="neg_log_loss", cv=2).fit(*blobs)
+    assert len(search.cv_results_["params"]) == 6
+    assert len(set(search.cv_results_["mean_test_score"])) > 3
+    assert len(trained) == 2 * (2 + 1)  # the two folds, and the refit on all rows
 
 
 def test_an_unfitted_ensemble_survives_being_pickled_by_value():

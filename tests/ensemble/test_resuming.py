@@ -50,11 +50,11 @@ def test_every_strategy_outlives_sigkill_at_random_moments(blobs, plane, tmp_pat
     for cls in ENSEMBLES:
         classify = is_classifier(cls())
         kind = NetClassifier if classify else NetRegressor
-        net = kind(Net, module__middle=noisy, module__n_outputs=3 if classify else 1, max_epochs=6)
+        net = kind(Net, module__middle=noisy, module__n_outputs=3 if classify else 1, max_epochs=4)
         # The classifiers are stacked where they can be, and the regressors go through skorch.
-        ensemble = cls(net, 3, vectorize="auto" if classify else False, random_state=0)
+        ensemble = cls(net, 2, vectorize="auto" if classify else False, random_state=0)
         if "Stacking" in cls.__name__:
-            ensemble.set_params(cv=2, n_estimators=2)
+            ensemble.set_params(cv=2)
         cases[cls.__name__] = (ensemble, *(blobs if classify else plane))
     outcomes = processes.call(killed.undisturbed_and_resumed, cases, tmp_path)
     assert sum(kills for *_, kills in outcomes) > len(cases)

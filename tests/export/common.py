@@ -7,7 +7,7 @@ import pytest
 import torch
 from sklearn.base import is_classifier
 
-from skens._export import to_torch
+from skens import to_torch
 
 
 def tensors(X, rows=slice(None), dtype=torch.float32):

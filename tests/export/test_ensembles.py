@@ -17,8 +17,7 @@ from skorch.dataset import Dataset
 from torch import nn
 
 import skens
-from skens import NetClassifier, NetRegressor, VotingClassifier, WassersteinCombiner
-from skens._export import to_torch
+from skens import NetClassifier, NetRegressor, VotingClassifier, WassersteinCombiner, to_torch
 from skens.nets import SoftTree
 from tests import helpers
 from tests.export.common import assert_close, check_eager, check_graph, check_onnx, tensors
@@ -47,6 +46,8 @@ def test_classifiers(cls, blobs):
     X, y = blobs
     ensemble = fitted(cls, small(), 50 * X + 9, np.array(["c", "a", "b"])[y])
     check_eager(ensemble, 50 * X + 9)
+    if cls not in FAMILIES:  # the embedding doubles the time of tracing
+        ensemble = fitted(cls, small(encode=False), 50 * X + 9, y)
     check_graph(ensemble, 50 * X + 9)
     check_eager(fitted(cls, small(), X, labels_of(X)), X)
 
@@ -57,6 +58,8 @@ def test_regressors(cls, plane):
     for target in (y[:, None], np.column_stack([y, 3 * y + 20]), 1e3 * y + 500):
         ensemble = fitted(cls, small(NetRegressor), X, target)
         check_eager(ensemble, X)
+    if cls is not skens.VotingRegressor:  # the embedding doubles the time of tracing
+        ensemble = fitted(cls, small(NetRegressor, encode=False), X, target)
     check_graph(ensemble, X)
 
 

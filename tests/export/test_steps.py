@@ -91,7 +91,7 @@ def test_a_tabular_pipeline_in_onnxruntime(frame, blobs):
     frame, y = frame.assign(a=frame.a.mask(frame.b > 1)), blobs[1]
     numbers = make_pipeline(SimpleImputer(), pre.Normalizer(), PCA(3))
     columns = split((numbers, slice(0, 4)), (pre.OneHotEncoder(), ["e", "f"]))
-    pipe = make_pipeline(columns, VotingClassifier(small(), 2)).fit(frame, y)
+    pipe = make_pipeline(columns, VotingClassifier(small(encode=False), 2)).fit(frame, y)
     model = CalibratedClassifierCV(FrozenEstimator(pipe), method="isotonic").fit(frame, y)
     check_onnx(model, frame, tolerance=1e-3)
 

@@ -11,8 +11,6 @@ import json
 import pathlib
 import pickle
 import re
-import subprocess
-import sys
 import types
 
 import joblib
@@ -36,12 +34,12 @@ from torch.nn.utils import parametrizations
 from torch.optim import lr_scheduler
 
 import skens
+from tests import processes
 from tests.helpers import ESTIMATORS, needs_gpu, weights_of
 from tests.io import zoo
 from tests.io.tools import assert_same, needs_pickles, read, rewrite
 
 KINDS = [*zoo.without_sklearn(), *zoo.with_sklearn()]
-ROOT = pathlib.Path(__file__).parents[2]
 IN_A_NEW_PROCESS = """
 import json, sys, skens, torch
 from tests.io import zoo
@@ -61,12 +59,8 @@ def test_the_zoo_has_every_estimator(fitted_zoo):
 
 def test_a_new_process_predicts_the_same_and_unpickles_nothing(fitted_zoo, path):
     skens.save(fitted_zoo, path)
-    command = [sys.executable, "-c", IN_A_NEW_PROCESS, path, str(torch.get_num_threads())]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {
-        name: zoo.outputs(*each) for name, each in fitted_zoo.items()
-    }
+    printed = processes.run_script(IN_A_NEW_PROCESS, path, torch.get_num_threads())
+    assert json.loads(printed) == {name: zoo.outputs(*each) for name, each in fitted_zoo.items()}
 
 
 @pytest.mark.parametrize("name", KINDS)

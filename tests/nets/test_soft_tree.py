@@ -65,6 +65,5 @@ def test_a_forest_is_stacked_and_equals_the_loop(blobs):
 
 
 def test_a_forest_of_regressors(plane):
-    assert (
-        VotingRegressor(NetRegressor(SoftTree), 3, random_state=0).fit(*plane).score(*plane) > 0.9
-    )
+    forest = VotingRegressor(NetRegressor(SoftTree, max_epochs=30), 3, random_state=0)
+    assert forest.fit(*plane).score(*plane) > 0.9

@@ -35,7 +35,7 @@ def quick(module=MLP, **options):
 
 
 @pytest.mark.parametrize("cls", [*ENSEMBLES, NetClassifier, NetRegressor])
-def test_every_estimator_learns_saves_and_exports(cls, table, tmp_path):
+def test_every_estimator_learns_saves_and_exports(cls, table, tmp_path, short):
     (X, y), new = table, flats(50, seed=1).drop(columns="rent")
     classify = is_classifier(cls())
     y = np.where(y > y.median(), "dear", "cheap") if classify else y
@@ -274,7 +274,7 @@ class Sized(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:Lazy modules are a new feature")
 @pytest.mark.parametrize("make", [lambda: Sized, lambda: nn.Sequential(nn.LazyLinear(1))])
-def test_a_users_module_asks_for_the_encoding(table, make, tmp_path):
+def test_a_users_module_asks_for_the_encoding(table, make, tmp_path, short):
     X, y = table
     net = NetRegressor(make(), encode=True, scale_target=True, lr=0.01)
     model = VotingRegressor(net, 2, random_state=0).fit(X[:220], y[:220])

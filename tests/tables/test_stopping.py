@@ -61,7 +61,8 @@ def test_ten_members_predict_every_row_out_of_fold(noisy, stack_sizes):
 
 @pytest.mark.parametrize("n_rows", range(100, 110))
 def test_the_folds_have_one_size_and_cover_all_rows(noisy, n_rows, short):
-    model = VotingRegressor(small(), random_state=n_rows).fit(noisy[0][:n_rows], noisy[1][:n_rows])
+    model = VotingRegressor(small(encode=False), random_state=n_rows)
+    model.fit(noisy[0][:n_rows], noisy[1][:n_rows])
     folds = np.array([net.held_out_rows_ for net in model.estimators_])
     assert set(np.bincount(folds.ravel(), minlength=n_rows)) <= {1, 2}
 
@@ -194,7 +195,7 @@ def test_the_users_split_takes_the_place_of_ours(noisy):
     assert_array_equal(net.held_out_rows_, np.arange(41))
 
 
-def test_a_warm_start_goes_on_with_the_folds(noisy):
+def test_a_warm_start_goes_on_with_the_folds(noisy, short):
     X, y = noisy
     cold = VotingRegressor(small(), 4, random_state=0).fit(X, y)
     warm = clone(cold).set_params(n_estimators=2, warm_start=True).fit(X, y)

@@ -1,7 +1,8 @@
 """The barycenter, one row at a time, written to be read. It shares no code with the solver."""
 
 import numpy as np
-from scipy.special import logsumexp
+
+logsumexp = np.logaddexp.reduce  # on tiny arrays, many times faster than SciPy's
 
 
 def plain_barycenter(masses, kernels, weights, n_iter, f=None):
