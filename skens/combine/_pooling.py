@@ -119,7 +119,7 @@ class Pooling(NamedTuple):
 
 def check_pool(pooling: Pooling, n_targets: int, name: str, *, tune: bool) -> None:
     """Try a user's `pool`, since a result of the wrong shape could be broadcast unnoticed."""
-    if pooling.pool is None or pooling.pool.__module__.startswith("skens."):
+    if pooling.pool is None or str(pooling.pool.__module__).startswith("skens."):
         return
     n_members = len(pooling.kernels) if pooling.solver is None else 1
     n_rows = 3 if n_members == 2 else 2
