@@ -47,6 +47,7 @@ class Stack:
         for recorder in recorders:
             recorder.state.save()
         self._kernels: dict[tuple[Program, ...], Kernel] = {}
+        self._blocks: dict[tuple[object, ...], list[tuple[slice, Kernel]]] = {}
         self._executor_of = functools.lru_cache(_MAX_KERNELS)(Executor)
         self._saved: dict[int, Tensor] = {}
         self._branches = False  # whether a module branches on a tensor's values
@@ -54,30 +55,47 @@ class Stack:
 
     def record(self, X: TensorTree, *, training: bool) -> Kernel:
         """What runs the modules on the batch `X`, whose tensors have a member axis."""
-        recorded = {recorder: recorder.record(X, training) for recorder in self._variants}
-        if self.is_stateful:
-            programs = [recorded.get(r) or r.record(X, training) for r in self._recorders]
-        elif self.varies:  # as with a branch on a random number, which each member draws for itself
-            programs = [
-                recorded.pop(r) if r in recorded else r.record(X, training) for r in self._firsts
-            ]
-        else:
-            programs = [recorded[recorder] for recorder in self._firsts]
+        programs = self._programs(X, training)
         kernel = self._kernels.get(tuple(programs)) or self._new_kernel(programs)
         for index in kernel.written:
             if index not in self._saved:
                 self._saved[index] = self.tensors[index].detach().clone()
         return kernel
 
+    def record_blocks(self, X: TensorTree, size: int) -> list[tuple[slice, Kernel]]:
+        """What predicts the batch `X`, for each block of up to `size` members."""
+        programs = self._programs(X, training=False)
+        if (blocks := self._blocks.get(key := (size, *programs))) is None:
+            if len(self._blocks) >= _MAX_KERNELS:
+                self._blocks.clear()
+            parts = [slice(start, start + size) for start in range(0, len(self), size)]
+            blocks = self._blocks[key] = [
+                (part, self._kernel(programs[part], [t.detach()[part] for t in self.tensors]))
+                for part in parts
+            ]
+        if self.is_stateful or any(kernel.written for _, kernel in blocks):
+            raise NotStackableError("the module changes its state when it predicts")
+        return blocks
+
+    def _programs(self, X: TensorTree, training: bool) -> list[Program]:
+        recorded = {recorder: recorder.record(X, training) for recorder in self._variants}
+        if self.is_stateful:
+            return [recorded.get(r) or r.record(X, training) for r in self._recorders]
+        if self.varies:  # as with a branch on a random number, which each member draws for itself
+            return [
+                recorded.pop(r) if r in recorded else r.record(X, training) for r in self._firsts
+            ]
+        return [recorded[recorder] for recorder in self._firsts]
+
+    def _kernel(self, programs: list[Program], tensors: list[Tensor]) -> Kernel:
+        if program := merge(programs):
+            return ProgramKernel(program, tensors, self._executor_of)
+        return BranchingKernel(programs, tensors, self._executor_of)
+
     def _new_kernel(self, programs: list[Program]) -> Kernel:
         if len(self._kernels) >= _MAX_KERNELS:
             self._kernels.clear()
-        program = merge(programs)
-        kernel = (
-            ProgramKernel(program, self.tensors, self._executor_of)
-            if program
-            else BranchingKernel(programs, self.tensors, self._executor_of)
-        )
+        kernel = self._kernel(programs, self.tensors)
         if any(len({id(m[i]) for m in self._members}) < len(self) for i in kernel.written):
             raise NotStackableError("the members change a tensor that they share")
         self._changing.update(kernel.written)
