@@ -421,6 +421,9 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         size = max(_MIN_CHUNK_ROWS, _CHUNK_VALUES // (len(self.estimators_) * self._n_outputs))
         if self.verbose:  # small chunks keep the bar moving for large members
             size = min(size, max(_MIN_CHUNK_ROWS, len(inputs) // _BAR_STEPS))
+        if len(inputs) > size:  # a chunk ends where a member's own batch would
+            batch = Members(self).common_batch_size(inputs)
+            size = max(batch, size - size % batch)
         if len(inputs) <= size:
             return compute(inputs, None)
         with rows_bar(self, len(inputs)) as bar:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -13,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
 from skens._data._inputs import Inputs
-from skens._training._foreign import is_plain_net, predict_foreign
+from skens._training._foreign import is_plain_net, predict_foreign, unfrozen
 from skens._training._jobs import Result
 from skens._training._skorch import overridden
 from skens._utils._checks import preview
@@ -22,7 +23,7 @@ from skens.ensemble._devices import available_device
 from skens.ensemble._folds import Fold
 from skens.ensemble._stacked import stacked_outputs
 from skens.ensemble._templates import Template
-from skens.nets._predict import predict
+from skens.nets._predict import batch_size, predict
 
 #: Indices into the rows of `X`, or None for all rows.
 Rows: TypeAlias = np.ndarray | None
@@ -112,6 +113,13 @@ class Members:
         """The (member name, label) of each column of `transform`."""
         members = zip(self.names, self.labels, strict=True)
         return [(name, label) for name, labels in members for label in labels]
+
+    def common_batch_size(self, inputs: Inputs) -> int:
+        """The smallest number of rows that is a whole number of batches for each of the nets."""
+        listed = isinstance(self.ensemble.estimator, list | tuple)  # or else they are copies
+        models = map(unfrozen, self.estimators if listed else self.estimators[:1])
+        nets = [model for model in models if hasattr(model, "head_")]
+        return math.lcm(*(batch_size(net, inputs) or 1 for net in nets))
 
     def outputs(
         self,

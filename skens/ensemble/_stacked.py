@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -15,7 +16,6 @@ from skorch import NeuralNet
 
 from skens._data._inputs import Inputs
 from skens._stack._cache import Snapshot, cached
-from skens._stack._program import NotStackableError
 from skens._stack._recorder import Recorder
 from skens._stack._stack import Stack, find_obstacle
 from skens._stack._state import has_global_hooks, has_hooks
@@ -24,13 +24,17 @@ from skens._training._head import Head
 from skens._training._skorch import overridden
 from skens._utils._tensors import Cast, float_type, map_tensors
 from skens._utils._typing import Device, TensorTree
-from skens.nets._predict import is_light, prediction_copy, prediction_device, target_units
+from skens.nets._predict import (
+    batch_size,
+    is_light,
+    prediction_copy,
+    prediction_device,
+    target_units,
+)
 
 _OWN_METHODS = ("predict", "predict_proba", "forward", "forward_iter", "infer", "evaluation_step")
-_MAX_MEMBERS = 16  # in a stack; with more, each would get too few rows for a fast product
-_CPU_VALUES = 2**18  # in a layer's output for one chunk, which then stays in the cache
-_DEVICE_VALUES = 2**24
-_MIN_CHUNK_ROWS = 256  # a loop over the members is faster than many smaller chunks
+_CPU_BYTES = 2**19  # of a layer's output for a block of members, which then stays in the cache
+_DEVICE_BYTES = 2**26
 
 Devices = Device | Sequence[Device] | None
 
@@ -58,65 +62,69 @@ def stacked_outputs(
     for places, stack in cached(owner, key, lambda: _stacks(members, inputs, device)):
         encoded = inputs.for_net(members[places.start])
         row_size = encoded.row_size  # which checks X
-        size = 1 if len(rows) == 1 else stack.chunk_size(encoded)
-        if size >= min(len(rows), _MIN_CHUNK_ROWS) and row_size not in stack.failed:
+        if row_size not in stack.failed:
             try:
-                outputs[places] = stack.outputs(encoded, rows, size, scores, moments)
+                outputs[places] = stack.outputs(encoded, rows, scores, moments)
             except Exception:  # if X is at fault, each member's own error says it best
                 stack.failed.add(row_size)
     return outputs
 
 
 class _StackedNets:
-    """Fitted nets as one function. Threads take turns with it, a chunk at a time."""
+    """Fitted nets as one function. Threads take turns with it, a batch at a time.
+
+    The batches are those of each net alone. To stay in the cache, a large one goes through a few
+    members at a time.
+    """
 
     def __init__(self, nets: Sequence[NeuralNet], recorders: Sequence[Recorder]) -> None:
-        lead, module = nets[0], recorders[0].module
+        self._lead = lead = nets[0]
+        module = recorders[0].module
         self._stack, self._lock = Stack(recorders), threading.Lock()
         self._device, self._head = self._stack.tensors[0].device, Head(**lead.head_)
         self.failed: set[int] = set()  # the sizes of rows on which the stack has failed
+        self._batch_sizes: dict[int, int | None] = {}  # by the size of a row
         self._cast = Cast(lead.input_kinds_, float_type(module), self._device)
         self._width = max(max(w.shape, default=1) for w in module.parameters())
-        self._max_rows = lead.get_params_for("iterator_valid").get("batch_size", -1)
         self._units = {  # each of shape (2, members, 1, outputs)
             moments: np.stack([target_units(net, moments=moments) for net in nets], 1)[:, :, None]
             for moments in (False, True)
             if hasattr(lead, "target_scale_")
         }
 
-    def outputs(
-        self, inputs: Inputs, rows: np.ndarray, size: int, scores: bool, moments: bool
-    ) -> np.ndarray:
-        """An array of shape (members, rows, outputs), from `size` rows at a time."""
-        pieces, count = [], len(self._stack)
+    def outputs(self, inputs: Inputs, rows: np.ndarray, scores: bool, moments: bool) -> np.ndarray:
+        """An array of shape (members, rows, outputs)."""
+        if (row_size := inputs.row_size) not in self._batch_sizes:
+            self._batch_sizes[row_size] = batch_size(self._lead, inputs)
+        size = min(self._batch_sizes[row_size] or len(rows), len(rows))
+        n_members, pieces = self._block_size(inputs, size), []
         read = self._head.moments if moments else self._head.scores
         for start in range(0, len(rows), size):
-            chunk = rows[start : start + size]
+            batch = rows[start : start + size]
             with self._lock, torch.inference_mode(False), torch.no_grad():
-                X = inputs.take(chunk, self._cast, keep=False)
-                X = map_tensors(lambda x: x.expand(count, *x.shape), X)
-                output = self._stack.attempt(functools.partial(self._output, X))
-                shape = (count, len(chunk)) + (-1,) * (not self._head.flat)
+                X = inputs.take(batch, self._cast, keep=False)
+                output = self._stack.attempt(functools.partial(self._output, X, n_members))
+                shape = (len(output), len(batch)) + (-1,) * (not self._head.flat)
                 values = read(output.double().reshape(shape))
                 pieces.append((values if scores else self._head.prediction(values)).cpu().numpy())
         joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
         units = self._units.get(moments)
         return joined if units is None else joined * units[0] + units[1]
 
-    def _output(self, X: TensorTree) -> torch.Tensor:
-        kernel = self._stack.record(X, training=False)
-        if kernel.written or self._stack.is_stateful:
-            raise NotStackableError("the module changes its state when it predicts")
-        return kernel(X)
+    def _output(self, X: TensorTree, n_members: int) -> torch.Tensor:
+        X = map_tensors(lambda x: x.expand(len(self._stack), *x.shape), X)
+        blocks = self._stack.record_blocks(X, n_members)
+        return torch.cat([run(map_tensors(operator.itemgetter(part), X)) for part, run in blocks])
 
-    def chunk_size(self, inputs: Inputs) -> int:
-        """The number of rows that all members can take at once. It may be zero."""
+    def _block_size(self, inputs: Inputs, n_rows: int) -> int:
+        """The number of members that take a batch at once."""
         if self._cast.kinds == ("float",) and getattr(inputs.values, "ndim", 0) == 2:
             row_values = max(self._width, inputs.row_size)
         else:  # a layer may be applied at each position of a sequence, or to each index
             row_values = self._width * inputs.row_size
-        rows = (_CPU_VALUES if self._device.type == "cpu" else _DEVICE_VALUES) // row_values
-        return (rows if self._max_rows == -1 else min(rows, self._max_rows)) // len(self._stack)
+        budget = _CPU_BYTES if self._device.type == "cpu" else _DEVICE_BYTES
+        fitting = budget // (n_rows * row_values * self._cast.float_type.itemsize)
+        return min(max(fitting, 1), len(self._stack))
 
 
 def _stacks(
@@ -142,13 +150,12 @@ def _stacks(
 
 
 def _runs(signatures: list[Hashable]) -> Iterator[slice]:
-    """The runs of two or more equal signatures that aren't None, cut to `_MAX_MEMBERS`."""
+    """The runs of two or more equal signatures that aren't None."""
     start = 0
     for signature, run in itertools.groupby(signatures):
         count = len(list(run))
         if signature is not None and count > 1:
-            ends = np.linspace(start, start + count, -(-count // _MAX_MEMBERS) + 1).astype(int)
-            yield from itertools.starmap(slice, itertools.pairwise(ends.tolist()))
+            yield slice(start, start + count)
         start += count
 
 
@@ -163,5 +170,6 @@ def _net_signature(net: BaseEstimator, inputs: Inputs, device: Devices) -> Any:
     ):
         return None
     encoding = net.encoder_._digest if hasattr(net, "encoder_") else None
-    reading = encoding, net.input_kinds_, loader_options(net, training=False)
+    batching = loader_options(net, training=False), net.get_params_for("iterator_valid")
+    reading = encoding, net.input_kinds_, batching
     return reading, net.head_, hasattr(net, "target_scale_"), prediction_device(net, device)

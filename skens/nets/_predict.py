@@ -28,7 +28,8 @@ Devices: TypeAlias = Device | Sequence[Device] | None
 
 _MAX_FLOAT64_WEIGHTS = 2**21
 _MAX_CACHED_WEIGHTS = 2**19
-_FLOAT64_BATCH_SIZE = 1024
+_MIN_DENSE_BATCH_SIZE = _MAX_SHORT_ROW = 1024
+_OWN_STEPS = ("infer", "evaluation_step")
 _SLOW_IN_FLOAT64 = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
 
 
@@ -100,14 +101,32 @@ def is_light(net: NeuralNet) -> bool:
     return _dense_weights(net) <= _MAX_CACHED_WEIGHTS
 
 
+def batch_size(net: NeuralNet, inputs: Inputs) -> int | None:
+    """Return the number of rows that a net's module predicts at a time, or None for all.
+
+    A module's result may depend on its batch, so whatever predicts for a net cuts X in this way.
+    """
+    size = loader_options(net, training=False)[1].get("batch_size", 1)
+    if size == -1:
+        return None
+    keeps_size = (
+        "batch_size" in net.get_params_for("iterator_valid")
+        or needs_loader(net, inputs, training=False)
+        or overridden(net, _OWN_STEPS)
+        or inputs.for_net(net).row_size > _MAX_SHORT_ROW
+        or _dense_weights(net) > _MAX_FLOAT64_WEIGHTS
+    )
+    return size if keeps_size else max(size, _MIN_DENSE_BATCH_SIZE)
+
+
 def _outputs(net: NeuralNet, inputs: Inputs, rows: np.ndarray | None, device: Devices) -> Tensor:
     rows = np.arange(len(inputs)) if rows is None else rows
     inputs = inputs.for_net(net)
     with torch.no_grad():
         if "forward_iter" in vars(net):  # skorch's scoring callbacks set it to replay outputs
             pieces = [primary(output) for output in net.forward_iter(inputs.source)]
-        elif overridden(net, ("infer", "evaluation_step")):
-            batches = _batches(net, inputs, rows, input_cast(net, net.input_kinds_), min_size=1)
+        elif overridden(net, _OWN_STEPS):
+            batches = _batches(net, inputs, rows, input_cast(net, net.input_kinds_))
             pieces = [primary(net.evaluation_step((X, None))).cpu() for X in batches]
         else:
             pieces = _module_outputs(net, inputs, rows, prediction_device(net, device))
@@ -126,18 +145,18 @@ def _outputs(net: NeuralNet, inputs: Inputs, rows: np.ndarray | None, device: De
 def _module_outputs(
     net: NeuralNet, inputs: Inputs, rows: np.ndarray, device: torch.device
 ) -> list[Tensor]:
-    def run(module: nn.Module, min_size: int) -> list[Tensor]:
+    def run(module: nn.Module) -> list[Tensor]:
         cast = Cast(net.input_kinds_, float_type(module), device)
-        return [primary(call(module, X)).cpu() for X in _batches(net, inputs, rows, cast, min_size)]
+        return [primary(call(module, X)).cpu() for X in _batches(net, inputs, rows, cast)]
 
     module = net.module_
     if device.type == "cpu" and (count := _dense_weights(net)) <= _MAX_FLOAT64_WEIGHTS:
         fixed_dtype = suppress(RuntimeError, TypeError)  # the module may insist on float32
         with fixed_dtype, _float64_copy(net, cache=count <= _MAX_CACHED_WEIGHTS) as copied:
-            return run(copied, _FLOAT64_BATCH_SIZE)
+            return run(copied)
     if device != torch.device(net.device or "cpu"):
         module = copy.deepcopy(module).to(device)
-    return run(module.eval(), 1)
+    return run(module.eval())
 
 
 @contextmanager
@@ -166,19 +185,14 @@ def _dense_weights(net: NeuralNet) -> float:
     return sum(weights.numel() for weights in module.parameters())
 
 
-def _batches(
-    net: NeuralNet, inputs: Inputs, rows: np.ndarray, cast: Cast, min_size: int
-) -> Iterator[TensorTree]:
-    """Yield the inputs of `rows` in order. `min_size` applies to short rows of an array."""
-    options = loader_options(net, training=False)[1]
-    size = len(rows) if options.get("batch_size") == -1 else options.get("batch_size", 1)
+def _batches(net: NeuralNet, inputs: Inputs, rows: np.ndarray, cast: Cast) -> Iterator[TensorTree]:
+    """Yield the inputs of `rows` in order."""
+    size = 1 if len(rows) == 1 else batch_size(net, inputs) or len(rows)
     if not needs_loader(net, inputs, training=False):
-        size_is_set = "batch_size" in net.get_params_for("iterator_valid")
-        if inputs.row_size <= _FLOAT64_BATCH_SIZE and not size_is_set:
-            size = max(size, min_size)
         for start in range(0, len(rows), size):
             yield inputs.take(rows[start : start + size], cast, keep=False)
         return
+    options = loader_options(net, training=False)[1]
     X = inputs.source if inputs.is_dataset else inputs.for_dataset()
     dataset = Subset(Pairs(X, None) if inputs.is_dataset else net.get_dataset(X), rows.tolist())
     reordering = ("shuffle", "drop_last", "sampler", "batch_sampler")

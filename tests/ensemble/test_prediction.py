@@ -71,7 +71,9 @@ def test_every_strategy_predicts_in_one_pass_and_in_chunks(cls, blobs, monkeypat
     labels = ensemble.predict(X)
     assert (passes(ensemble.predict, X), passes(looped.predict, X)) == (1, 3)
     monkeypatch.setattr(_base, "_CHUNK_VALUES", 0)
-    monkeypatch.setattr(_base, "_MIN_CHUNK_ROWS", 50)
+    monkeypatch.setattr(_base, "_MIN_CHUNK_ROWS", 60)
+    for member in ensemble.estimators_:
+        member.iterator_valid__batch_size = 50
     assert_allclose(ensemble.predict(X), labels, rtol=1e-12)
     assert CALLS[-3:] == [50, 50, 20]
     for method in methods:
@@ -273,16 +275,58 @@ def test_like_members_of_a_list_are_stacked_beside_the_others(blobs):
     assert passes(ensemble.transform, X) == 1
 
 
-def test_a_stack_takes_bounded_chunks_and_leaves_small_ones_to_the_loop(blobs):
+class MixesRows(Net):
+    def forward(self, x):
+        CALLS.append(len(x))
+        hidden = self.hidden(x)
+        return self.out(hidden - hidden.mean(0))
+
+
+class CountsRows(Net):
+    def forward(self, x):
+        CALLS.append(len(x))
+        return super().forward(x) / (len(x) / 1000)
+
+
+class NormalizesBatch(Net):
+    def __init__(self):
+        super().__init__(middle=lambda: nn.BatchNorm1d(16, track_running_stats=False))
+
+    def forward(self, x):
+        CALLS.append(len(x))
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("module", [MixesRows, CountsRows, NormalizesBatch])
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({}, [1024, 1024, 452]),
+        ({"iterator_valid__batch_size": 900}, [900, 900, 700]),
+        ({"batch_size": 2000}, [2000, 500]),
+    ],
+)
+def test_a_stack_takes_the_batches_that_a_member_takes(blobs, module, options, sizes, monkeypatch):
+    monkeypatch.setattr(_base, "_CHUNK_VALUES", 7 * 3 * 1500)  # a chunk would end inside a batch
+    ensemble = untrained(module, *blobs, count=7, **options)
+    X = np.random.default_rng(0).normal(size=(2500, 6))
+    CALLS.clear()
+    found = ensemble.predict_members(X)
+    assert sizes == CALLS
+    batches = np.split(X, np.cumsum(sizes[:-1]))
+    assert_allclose(found, np.vstack([by_hand(ensemble, each) for each in batches]), atol=1e-12)
+    assert_allclose(found, ensemble.set_params(vectorize=False).predict_members(X), atol=1e-12)
+
+
+def test_members_whose_batches_differ_are_not_stacked_together(blobs):
+    default, small = (
+        NetClassifier(MixesRows, max_epochs=0, batch_size=50, **options)
+        for options in ({}, {"iterator_valid__batch_size": 50})
+    )
     X, y = blobs
-    many = np.tile(X, (5, 1))
-    for limit, sizes in ((900, [300, 300]), (200, [200] * 9)):
-        ensemble = untrained(Counted, X, y, iterator_valid__batch_size=limit)
-        ensemble.predict(X[:1])
-        CALLS.clear()
-        found = ensemble.predict_members(many)
-        assert sizes == CALLS
-        assert_allclose(found, by_hand(ensemble, many), atol=1e-12)
+    ensemble = VotingClassifier([("default", default), ("small", small)]).fit(X, y)
+    expected = np.hstack([net.predict_proba(X) for net in ensemble.estimators_])
+    assert_allclose(ensemble.transform(X), expected, atol=1e-12)
 
 
 def test_bad_input_raises_and_does_not_turn_stacking_off(blobs):
