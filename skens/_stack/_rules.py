@@ -97,6 +97,21 @@ class _TransposedLayerNorm(torch.autograd.Function):
         return by_x, by_weight, gradient.sum(2), None
 
 
+@rule(F.group_norm)
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    # Each row is normalized by itself, so the members' rows make one batch.
+    output = F.group_norm(input.flatten(0, 1), num_groups, eps=eps).unflatten(0, input.shape[:2])
+    by_channel = (len(input), 1, -1, *[1] * (input.ndim - 3))
+    output = output if weight is None else output * weight.reshape(by_channel)
+    return output if bias is None else output + bias.reshape(by_channel)
+
+
 @rule(F.batch_norm)
 def _batch_norm(
     input: Tensor,
