@@ -12,6 +12,7 @@ import torch
 
 from skens._training._adapter import NetAdapter
 from skens._training._batches import Batch
+from skens._training._optimizer import fusable_groups, fused
 from skens._training._plan import Plan
 from skens._training._precision import mixing
 from skens._training._skorch import temporarily
@@ -43,13 +44,21 @@ class Engine(ABC):
 
 
 class SkorchEngine(Engine):
-    """One net, through skorch's own `run_single_epoch` and `train_step` and all its callbacks."""
+    """One net, through skorch's own `run_single_epoch` and `train_step` and all its callbacks.
+
+    With `fuse`, Adam takes its fused step, which needs gradients as autograd lays them out.
+    """
+
+    def __init__(self, members: Sequence[NetAdapter], *, fuse: bool = False) -> None:
+        super().__init__(members)
+        self._fuse = fuse
 
     def run_pass(self, after_batch: Callable[[], None], *, training: bool) -> None:
         """Run an epoch's training or validation batches."""
         (member,) = self.members
         net, batches = member.net, member.batches(training=training)
         take_step = net.train_step if training else net.validation_step
+        groups = fusable_groups(net.optimizer_) if self._fuse and training else []
         current: list[Any] = []  # the batch, and the input that the module gets
 
         def pairs() -> Iterator[tuple[TensorTree, TensorTree]]:
@@ -64,7 +73,7 @@ class SkorchEngine(Engine):
 
         def step(pair: tuple[TensorTree, TensorTree], **fit_params: Any) -> dict[str, Any]:
             plain = type(member.plan).loss is Plan.loss and current[0].weights is None
-            with mixing(net, member.precision):
+            with mixing(net, member.precision), fused(groups):
                 if plain and not (member.head.several and takes_one_output(net)):
                     return take_step(pair, **fit_params)
                 action = functools.partial(take_step, pair, **fit_params)

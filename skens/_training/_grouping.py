@@ -88,7 +88,8 @@ def make_groups(members: Sequence[NetAdapter], vectorize: bool | str) -> list[Gr
     for member in members:
         if not member.stacked:
             alone = _stack_of_one(member) if vectorize == "auto" and len(members) == 1 else []
-            groups += alone or [Group([member], SkorchEngine)]
+            fuse = vectorize == "auto" and not alone and _obstacle(member) is None
+            groups += alone or [Group([member], functools.partial(SkorchEngine, fuse=fuse))]
     return sorted(groups, key=lambda group: members.index(group.members[0]))
 
 

@@ -1,13 +1,16 @@
 """The members' optimizers as one, over stacked weights.
 
-Members may differ in the settings in `PER_MEMBER`, and in gradient clipping. To add another
-setting, list it there, and apply it in `_Group`.
+Members may differ in every setting of the optimizer, with no code for it: neighbours with equal
+settings share a parameter group over their slice of the weights. Each group costs a call, so the
+learning rate and weight decay, which differ most often, are applied as vectors within a group.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,8 +27,8 @@ ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
 )
-PER_MEMBER = ("lr", "weight_decay")
-_NOT_SHARED = {*PER_MEMBER, "params", "param_names", "initial_lr", "max_lr", "min_lr"}
+_AS_VECTORS = ("lr", "weight_decay")
+_NOT_SHARED = {*_AS_VECTORS, "params", "param_names", "initial_lr", "max_lr", "min_lr"}
 _FUSABLE = (optim.Adam, optim.AdamW)
 _MOMENTA = ("exp_avg", "momentum_buffer")
 _STEPS_BETWEEN_FLUSHES = 256
@@ -34,9 +37,7 @@ _COUNTERS = ("step", "mu_product")  # state that is one number for a tensor, and
 
 def optimizer_signature(member: NetAdapter) -> Hashable:
     """What members must have in common to share an optimizer."""
-    optimizer = member.net.optimizer_
-    groups = [_shared_settings(group) for group in optimizer.param_groups]
-    return repr((type(optimizer), groups, _positions(member)))
+    return repr((type(member.net.optimizer_), _positions(member)))
 
 
 def _shared_settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -49,46 +50,70 @@ def _positions(member: NetAdapter) -> list[list[int]]:
     return [[positions[w] for w in group["params"]] for group in member.net.optimizer_.param_groups]
 
 
-class _Group:
-    """One parameter group of all members.
+def _runs(optimizers: Sequence[optim.Optimizer], index: int) -> Iterator[slice]:
+    """The runs of members whose parameter groups at `index` have the same shared settings."""
+    end = 0
+    for _, run in itertools.groupby(_shared_settings(o.param_groups[index]) for o in optimizers):
+        yield slice(end, end := end + len(list(run)))
 
-    While they agree in `PER_MEMBER`, torch's optimizer steps the weights themselves. Otherwise it
+
+class _Group:
+    """The parameter group at `index`, for a slice of the members.
+
+    While they agree in `_AS_VECTORS`, torch's optimizer steps the weights themselves. Otherwise it
     steps tensors of zeros at a rate of 1, which are then scaled and added to the weights.
     """
 
-    def __init__(self, weights: list[Tensor], decoupled: bool) -> None:
-        self.weights, self._decoupled = weights, decoupled
-        self.targets = [tensor.detach() for tensor in weights]  # what torch's optimizer steps
+    def __init__(
+        self, optimizers: list[optim.Optimizer], index: int, tensors: list[Tensor], members: slice
+    ) -> None:
+        self.optimizers, self._index = optimizers[members], index
+        self._tensors, self._members = tensors, members
+        self._weights = [tensor.detach()[members] for tensor in tensors]
+        self.targets = [each.detach() for each in self._weights]  # what torch's optimizer steps
         self.settings: dict[str, Any] = {"params": self.targets}  # its parameter group
         self._values: dict[str, list[float]] = {}  # each member's, by setting
         self._vectors: dict[str, list[Tensor]] = {}  # the same for each weight, where they differ
 
-    def read(self, groups: list[dict[str, Any]]) -> None:
+    def _members_groups(self) -> list[dict[str, Any]]:
+        return [optimizer.param_groups[self._index] for optimizer in self.optimizers]
+
+    def parameters(self) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Each target, with the members' own parameters that it stands for."""
+        lists = [group["params"] for group in self._members_groups()]
+        return ((target, same) for target, *same in zip(self.targets, *lists, strict=True))
+
+    def read(self) -> None:
         """Take over the members' settings."""
+        groups = self._members_groups()
         shared = _shared_settings(groups[0])
         if any(_shared_settings(group) != shared for group in groups[1:]):
-            raise NotStackableError("the members' schedulers set other optimizer settings")
+            raise NotStackableError(
+                "the members' schedulers change the momentum in different ways; give them the "
+                "same schedule, or set cycle_momentum=False"
+            )
         self.settings.update(shared)
-        values = {name: [float(group[name]) for group in groups] for name in PER_MEMBER}
+        values = {name: [float(group[name]) for group in groups] for name in _AS_VECTORS}
         if values == self._values:
             return
         differ = any(len(set(each)) > 1 for each in values.values())
         if differ != bool(self._vectors):
-            for target, weights in zip(self.targets, self.weights, strict=True):
-                target.data = torch.zeros_like(weights) if differ else weights.detach()
+            for target, weights in zip(self.targets, self._weights, strict=True):
+                target.data = torch.zeros_like(weights) if differ else weights
         self._values = values
-        self._vectors = {name: _vectors(values[name], self.weights) for name in values if differ}
+        self._vectors = {name: _vectors(values[name], self._weights) for name in values if differ}
 
     def before_step(self, rate_factor: float) -> None:
         """Hand the gradients and settings to torch's optimizer."""
-        for target, weights in zip(self.targets, self.weights, strict=True):
-            target.grad = weights.grad
+        for target, tensor in zip(self.targets, self._tensors, strict=True):
+            target.grad = None if tensor.grad is None else tensor.grad[self._members]
         rates, decays = self._values["lr"], self._values["weight_decay"]
         if not self._vectors:
             self.settings.update(lr=rates[0] * rate_factor, weight_decay=decays[0])
             return
         self.settings.update(lr=rate_factor, weight_decay=0)
-        decoupled = self._decoupled or self.settings.get("decoupled_weight_decay")
+        is_adamw = type(self.optimizers[0]) is optim.AdamW
+        decoupled = self.settings.get("decoupled_weight_decay", is_adamw)
         for target, weights, decay in self._with_gradients("weight_decay"):
             if decoupled and any(decays):
                 torch.mul(weights, decay * -rate_factor, out=target)
@@ -96,7 +121,7 @@ class _Group:
             target.zero_()
             if any(decays):
                 sign = -1 if self.settings["maximize"] else 1
-                target.grad = weights.grad.addcmul(weights, decay, value=sign)  # type: ignore[union-attr]
+                target.grad = target.grad.addcmul(weights, decay, value=sign)  # type: ignore[union-attr]
 
     def after_step(self) -> None:
         """Apply the updates at each member's own learning rate."""
@@ -104,8 +129,8 @@ class _Group:
             weights.addcmul_(target, rate)
 
     def _with_gradients(self, setting: str) -> list[tuple[Tensor, Tensor, Tensor]]:
-        rows = zip(self.targets, self.weights, self._vectors[setting], strict=True)
-        return [row for row in rows if row[1].grad is not None]
+        rows = zip(self.targets, self._weights, self._vectors[setting], strict=True)
+        return [row for row in rows if row[0].grad is not None]
 
 
 def _vectors(values: list[float], tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -123,29 +148,27 @@ class StackedOptimizer:
     """Starts from the state of the members' optimizers, which `store` writes back."""
 
     def __init__(self, members: Sequence[NetAdapter], tensors: Sequence[Tensor]) -> None:
-        self._optimizers = [member.net.optimizer_ for member in members]
-        cls, positions = type(self._optimizers[0]), _positions(members[0])
+        optimizers = [member.net.optimizer_ for member in members]
+        cls, positions = type(optimizers[0]), _positions(members[0])
         self._groups = [
-            _Group([tensors[i] for i in each], cls is optim.AdamW) for each in positions
+            _Group(optimizers, index, [tensors[i] for i in each], run)
+            for index, each in enumerate(positions)
+            for run in _runs(optimizers, index)
         ]
-        self._weights = [weights for group in self._groups for weights in group.weights]
+        self._weights = [tensors[i] for each in positions for i in each]
         self._targets = [target for group in self._groups for target in group.targets]
         real = all(weights.is_floating_point() for weights in self._weights)
         self._fused = cls in _FUSABLE and self._weights[0].device.type in ("cpu", "cuda") and real
         self._stacked = cls([group.settings for group in self._groups], lr=1.0)
         for group, settings in zip(self._groups, self._stacked.param_groups, strict=True):
             group.settings = settings
-        self._members_weights = [
-            [weights for group in optimizer.param_groups for weights in group["params"]]
-            for optimizer in self._optimizers
-        ]
-        for target, *weights in zip(self._targets, *self._members_weights, strict=True):
-            states = [o.state.get(w) for o, w in zip(self._optimizers, weights, strict=True)]
-            if states[0]:
-                self._stacked.state[target] = {
-                    key: self._joined(key, [state[key] for state in states]) for key in states[0]
-                }
-        for optimizer in self._optimizers:
+            for target, same in group.parameters():
+                states = [o.state.get(w) for o, w in zip(group.optimizers, same, strict=True)]
+                if states[0]:
+                    self._stacked.state[target] = {
+                        key: self._joined(key, [each[key] for each in states]) for key in states[0]
+                    }
+        for optimizer in optimizers:
             # A step without gradients changes nothing, but tells a scheduler that training is on.
             optimizer.zero_grad()
             optimizer.step()
@@ -164,14 +187,14 @@ class StackedOptimizer:
 
     def read_settings(self) -> None:
         """Take over the members' settings, which their schedulers may have changed."""
-        for index, group in enumerate(self._groups):
-            group.read([optimizer.param_groups[index] for optimizer in self._optimizers])
+        for group in self._groups:
+            group.read()
             group.settings.update(fused=self._fused or None, foreach=not self._fused)
 
     def zero_grad(self) -> None:
         """Drop the gradients."""
-        for weights, target in zip(self._weights, self._targets, strict=True):
-            weights.grad = target.grad = None
+        for tensor in (*self._weights, *self._targets):
+            tensor.grad = None
 
     def clip_gradients(self) -> None:
         """Clip each member's gradients by their own norm, as `GradientNormClipping` does."""
@@ -209,12 +232,13 @@ class StackedOptimizer:
 
     def store(self) -> None:
         """Give each member's optimizer the state that it would have reached by itself."""
-        for index, optimizer in enumerate(self._optimizers):
-            group = optimizer.param_groups[0]
-            on_device = bool(group.get("fused") or group.get("capturable"))
-            for target, weights in zip(self._targets, self._members_weights[index], strict=True):
-                if state := self._stacked.state.get(target):
-                    optimizer.state[weights] = {
+        for group in self._groups:
+            for target, same in group.parameters():
+                state = self._stacked.state.get(target, {})
+                for index, optimizer in enumerate(group.optimizers if state else ()):
+                    settings = optimizer.param_groups[0]
+                    on_device = bool(settings.get("fused") or settings.get("capturable"))
+                    optimizer.state[same[index]] = {
                         key: _member_state(value, index, on_device) for key, value in state.items()
                     }
 
@@ -239,3 +263,26 @@ def _max_norms(members: Sequence[NetAdapter]) -> dict[tuple[int, float], list[fl
                     clipping.gradient_clip_value
                 )
     return dict(sorted(limits.items()))
+
+
+def fusable_groups(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
+    """One net's parameter groups that may take the fused step. On a GPU the default is fast."""
+    return [
+        group
+        for group in optimizer.param_groups
+        if type(optimizer) in _FUSABLE
+        and group["fused"] is group["foreach"] is None
+        and all(w.is_cpu and w.is_floating_point() and w.is_contiguous() for w in group["params"])
+    ]
+
+
+@contextmanager
+def fused(groups: list[dict[str, Any]]) -> Iterator[None]:
+    """Take fused steps inside the block. They make up for skorch's overhead in a small net."""
+    for group in groups:
+        group["fused"] = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["fused"] = None

@@ -43,6 +43,30 @@ def test_one_stack_gives_each_net_its_own_result(blobs, stack_sizes, name, optim
         assert_same_net(one, other, atol=1e-9)
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "name", "values"),
+    [
+        (optim.SGD, "momentum", [0, 0.9, 0.9, 0.5]),
+        (optim.RMSprop, "centered", [True, True, False, True]),
+        (optim.Adam, "eps", [1e-8, 1e-8, 1e-2, 1e-8]),
+        (optim.Adam, "amsgrad", [False, True, True, True]),
+        (optim.AdamW, "betas", [(0.9, 0.999), (0.5, 0.9), (0.5, 0.9), (0.9, 0.95)]),
+    ],
+)
+def test_any_setting_of_the_optimizer_may_differ(blobs, stack_sizes, optimizer, name, values):
+    shared = {"optimizer": optimizer, "optimizer__weight_decay": 0.1, "max_epochs": 2}
+    nets = [
+        classifier(Net64, lr=0.01 * i, **shared, **{f"optimizer__{name}": value})
+        for i, value in enumerate(values, 1)
+    ]
+    stacked, looped = (listed(nets, vectorize=flag).fit(*blobs) for flag in (True, False))
+    assert stack_sizes == [4]
+    for ensemble in (stacked, looped):
+        ensemble.partial_fit(*blobs)
+    for one, other in zip(stacked.estimators_, looped.estimators_, strict=True):
+        assert_same_net(one, other, atol=1e-9)
+
+
 def test_class_weights_are_each_members_own_row_weights(blobs, stack_sizes):
     options = {"module": Net64, "max_epochs": 2}
     nets = [NetClassifier(**options, class_weight=each) for each in (None, {0: 5}, {1: 3})]
