@@ -1,4 +1,4 @@
-"""Data, networks and reporting for the benchmarks."""
+"""Data, timing and reporting for the benchmarks."""
 
 import argparse
 import contextlib
@@ -18,8 +18,9 @@ import joblib
 import numpy as np
 import torch
 from sklearn.metrics import log_loss
-from torch import nn
 from torch.utils.data import DataLoader, Dataset
+
+from benchmarks.networks import LeNet, SmallNet  # noqa: F401
 
 
 class Settings(NamedTuple):
@@ -38,7 +39,7 @@ class Table(NamedTuple):
     note: str  # a short description of the method
     columns: list[str]
     rows: list[list[str]]  # formatted cells
-    ratios: dict[str, float]  # the speed-ups to plot, by label
+    ratios: dict[str, float]  # speed-ups for the summary, by "WORK, against PEER"
 
 
 def markdown(table, level=3):
@@ -137,32 +138,6 @@ def load_fashion(folder):
         )
         for part in ("train", "t10k")
     ]
-
-
-class SmallNet(nn.Module):
-    """An MLP of 16 -> 64 -> 64 -> 26 units."""
-
-    def __init__(self, regularized=False):
-        super().__init__()
-        self.first, self.second, self.out = nn.Linear(16, 64), nn.Linear(64, 64), nn.Linear(64, 26)
-        self.norm = nn.BatchNorm1d(64) if regularized else nn.Identity()
-        self.dropout = nn.Dropout(0.1) if regularized else nn.Identity()
-
-    def forward(self, x):
-        x = torch.relu(self.norm(self.first(x)))
-        return self.out(self.dropout(torch.relu(self.second(x))))
-
-
-class LeNet(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv1, self.conv2 = nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5)
-        self.fc1, self.fc2, self.fc3 = nn.Linear(256, 120), nn.Linear(120, 84), nn.Linear(84, 10)
-
-    def forward(self, x):
-        x = nn.functional.max_pool2d(torch.relu(self.conv1(x)), 2)
-        x = nn.functional.max_pool2d(torch.relu(self.conv2(x)), 2)
-        return self.fc3(torch.relu(self.fc2(torch.relu(self.fc1(x.flatten(1))))))
 
 
 class BatchIndexedDataset(Dataset):
