@@ -11,7 +11,7 @@ from torch import Tensor
 from skens._stack._chain import Chain
 from skens._stack._execute import Executor
 from skens._stack._program import NotStackableError, Program
-from skens._utils._tensors import tensors_in, with_tensors
+from skens._utils._tensors import send, tensors_in, with_tensors
 from skens._utils._typing import TensorTree
 
 MakeExecutor = Callable[[Program], Executor]
@@ -79,19 +79,20 @@ class BranchingKernel(Kernel):
         self, programs: Sequence[Program], tensors: list[Tensor], make: MakeExecutor
     ) -> None:
         super().__init__(programs, tensors, make)
-        self._members: dict[Program, list[int]] = {}
+        members: dict[Program, list[int]] = {}
         for member, program in enumerate(programs):
-            self._members.setdefault(program, []).append(member)
-        self._positions = torch.tensor(
-            [m for each in self._members.values() for m in each]
-        ).argsort()
+            members.setdefault(program, []).append(member)
+        self._members = {
+            program: send(torch.tensor(each), tensors[0].device)
+            for program, each in members.items()
+        }
+        self._positions = torch.cat(list(self._members.values())).argsort()
         self._checked = False
 
     def with_autograd(self, X: TensorTree) -> list[Tensor]:
         """The outputs of each branch, in the order of the members."""
         outputs, forms = [], set()
-        for program, members in self._members.items():
-            index = torch.tensor(members, device=self._tensors[0].device)
+        for program, index in self._members.items():
             values = [each.index_select(0, index) for each in (*self._tensors, *tensors_in(X))]
             outputs.append(self._executor_of(program)(values))
             if not self._checked:
