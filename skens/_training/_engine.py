@@ -33,6 +33,9 @@ class Engine(ABC):
     def store(self) -> None:  # noqa: B027
         """Bring the nets' weights and optimizers up to date."""
 
+    def close(self) -> None:  # noqa: B027
+        """Release what must not outlive the training."""
+
     def begin_validation(self) -> None:
         """Load the weights that are to be validated."""
         for member in self.members:

@@ -15,11 +15,17 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from skens._training._batches import Batch
+from skens._utils._interrupt import wrapping_sigint
 from skens._utils._tensors import map_tensors, tensors_in
 
 Result = TypeVar("Result")
 
 _MAX_FORMS = 8  # of batches; a loader that pads each batch by itself may give any number
+
+
+def has_graphs(device: torch.device) -> bool:
+    """Whether passes on this device can be captured."""
+    return device.type == "cuda"
 
 
 class _Graph(NamedTuple):
@@ -36,12 +42,13 @@ class GraphRunner:
 
     The first batch of a form runs as usual, and is watched. If it waited for the device, then it
     passed values to or from the host, which a replay would not, and nothing is captured any more.
-    Otherwise the second is captured.
+    Otherwise the second is captured. Call `close` when training ends, however it ends.
     """
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self._weights, self._device = weights, weights[0].device
         self._graphs: dict[Any, _Graph | None] = {}
+        self._begun: list[torch.cuda.CUDAGraph] = []  # also those whose capture was cut short
         self._capturable = True
         # Only this frees the memory of earlier graphs, and a capture that ran short could not.
         torch.cuda.empty_cache()
@@ -70,10 +77,23 @@ class GraphRunner:
             weights.grad = gradient
         return map_tensors(torch.clone, graph.result)
 
+    def close(self) -> None:
+        """Release the graphs now, although a traceback may refer to them.
+
+        Releasing a graph frees the cuBLAS workspace of all graphs on its stream
+        (https://github.com/pytorch/pytorch/issues/193402). Left to the garbage collector, that
+        could happen in the middle of a later fit, whose replays would then write to freed memory.
+        """
+        self._graphs.clear()
+        while self._begun:
+            self._begun.pop().reset()
+
     def _capture(self, passes: Callable[[Batch], Any], batch: Batch) -> _Graph:
         """Record the passes, which does not run them."""
         graph, fixed = torch.cuda.CUDAGraph(), map_tensors(torch.clone, batch[:3])
-        with self._side_stream():
+        self._begun.append(graph)
+        # A capture that has begun must end, or the process can't use the GPU again.
+        with _postponed_ctrl_c(), self._side_stream():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = passes(Batch(*fixed))
@@ -91,6 +111,18 @@ class GraphRunner:
                 yield
         finally:
             main.wait_stream(side)
+
+
+@contextlib.contextmanager
+def _postponed_ctrl_c() -> Iterator[None]:
+    """Handle a Ctrl-C that arrives inside the context at its end."""
+    pending: list[Callable[[], object]] = []
+    try:
+        with wrapping_sigint(pending.append):
+            yield
+    finally:
+        for handle in pending[:1]:
+            handle()
 
 
 @functools.cache

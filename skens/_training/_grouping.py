@@ -19,6 +19,7 @@ from skens._training import _memory
 from skens._training._adapter import NetAdapter
 from skens._training._batches import needs_loader
 from skens._training._engine import SkorchEngine
+from skens._training._graphs import has_graphs
 from skens._training._lockstep import LockstepEngine
 from skens._training._loop import MakeEngine
 from skens._training._optimizer import ELEMENTWISE, optimizer_signature
@@ -156,9 +157,8 @@ def _split(members: Sequence[NetAdapter], trial: Trial, *, must_stack: bool) -> 
         max_size = _memory.max_stack_size(lead, trial.bytes_per_row)
         stacks = [part for each in group_by(members, _steps) for part in _cut(each, max_size)]
     _memory.check_stack_fits(members, max(map(len, stacks)), trial.bytes_per_row)
-    # A criterion or plan of the user's may count its calls, or draw on the host.
-    replayable = lead.device.type == "cuda" and type(lead.plan).__module__.startswith("skens.")
-    max_replayed = 0
+    replayable, max_replayed = has_graphs(lead.device) and lead.plan._replayable, 0
+    # A criterion of the user's may count its calls, or draw on the host.
     if replayable and all(has_stock_criterion(member.net) for member in members):
         max_replayed = _MAX_REPLAYED_BYTES // _memory.member_bytes(lead, trial.bytes_per_row)
     for member in members:

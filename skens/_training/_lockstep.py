@@ -104,6 +104,7 @@ class LockstepEngine(Engine):
         if not training:
             self._looped_validation = looped
             return outcome
+        self._steps.close()
         self._steps = looped
         if self._must_stack:
             raise refuse_fallback(reason)
@@ -153,6 +154,10 @@ class LockstepEngine(Engine):
     def store(self) -> None:
         """Bring the nets' weights and optimizers up to date."""
         self._steps.store()
+
+    def close(self) -> None:
+        """Release the stack's CUDA graphs."""
+        self._steps.close()
 
     def begin_validation(self) -> None:
         """Load the weights that are to be validated, also into the stack."""

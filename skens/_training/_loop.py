@@ -35,6 +35,8 @@ def train_group(
             except KeyboardInterrupt:
                 engine.store()
                 raise
+            finally:
+                engine.close()
         for member in members:
             member.end()
 

@@ -70,6 +70,11 @@ class Plan:
         plain = type(self).loss is Plan.loss and type(self).schedule is Plan.schedule
         return plain and not self._resample_batches
 
+    @property
+    def _replayable(self) -> bool:
+        """Whether a CUDA graph can stand in for `loss`. A user's may count, or draw on the host."""
+        return type(self).__module__.startswith("skens.")
+
     def _check(self, net: NeuralNet) -> None:
         """Raise if the settings of an initialized net conflict with this plan."""
 

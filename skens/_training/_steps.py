@@ -72,6 +72,9 @@ class Steps(ABC):
     def load_weights(self, *, buffers: bool = False) -> None:  # noqa: B027
         """Continue from the weights in the nets' modules."""
 
+    def close(self) -> None:  # noqa: B027
+        """Release what must not outlive the training."""
+
     def for_each_member(self, part: TensorTree) -> TensorTree:
         """A part of a batch, with a member axis."""
         if not self.shared:
@@ -175,6 +178,12 @@ class StackedSteps(Steps):
     def load_weights(self, *, buffers: bool = False) -> None:
         """Copy the modules' weights into the stack."""
         self._stack.load(buffers=buffers)
+
+    def close(self) -> None:
+        """Release the CUDA graphs, and the gradients that lie in their memory."""
+        self._optimizer.zero_grad()
+        if self._graphs is not None:
+            self._graphs.close()
 
 
 def _is_plain_cross_entropy(member: NetAdapter) -> bool:

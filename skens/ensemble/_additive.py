@@ -16,6 +16,7 @@ from skens._export._parts import Formula
 from skens._training._head import Head, primary
 from skens._training._probe import wants_variance
 from skens._training._step import Step
+from skens._utils._tensors import send
 from skens.ensemble._aggregation import Aggregation
 from skens.ensemble._base import BaseEnsemble, no_parameter
 from skens.ensemble._devices import check_one_device
@@ -110,7 +111,7 @@ class FixedMembers:
         for net in self.nets[self._n_summed :]:
             self._total = self._total.to(device) + self._all_scores(net).to(device)
             self._n_summed += 1
-        return self._total[torch.from_numpy(step._rows).to(device)]
+        return self._total[send(torch.from_numpy(step._rows), device)]
 
     def _all_scores(self, net: NeuralNet) -> torch.Tensor:
         scores = predict_scores(net, self._inputs, self._rows)

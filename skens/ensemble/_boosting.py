@@ -21,6 +21,7 @@ from skens._training._jobs import Job, Result
 from skens._training._plan import Plan
 from skens._training._step import Step
 from skens._utils._checks import check_positive, is_number
+from skens._utils._tensors import send
 from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
 from skens.ensemble._additive import AdditiveEnsemble, FixedMembers, ScoreSum, as_scores
@@ -39,14 +40,20 @@ class BoostingPlan(Plan):
     init: np.ndarray
     rate: float
     fixed: FixedMembers = field(init=False)  # set before training
+    _init_on_device: torch.Tensor | None = field(init=False, default=None)
 
     _hold_out = "same"  # on any other rows, the members before it have fitted the noise
 
+    @property
+    def _replayable(self) -> bool:
+        return not self.fixed.nets  # whose scores are looked up by rows that only the host knows
+
     def fixed_sum(self, step: Step) -> torch.Tensor:
         """F₀ plus the fixed members, as the step's scores."""
-        init = as_scores(self.init, step._head).to(step.output.device)
-        total = step._to_scores(init + self.rate * self.fixed.total(step))
-        return total.expand(step.scores.shape)
+        total = self.fixed.total(step)
+        if self._init_on_device is None:
+            self._init_on_device = send(as_scores(self.init, step._head), total.device, total.dtype)
+        return step._to_scores(self._init_on_device + self.rate * total).expand(step.scores.shape)
 
     def member_losses(self, step: Step, before: torch.Tensor) -> torch.Tensor:
         """The loss of each member, given the sum before it."""

@@ -21,7 +21,7 @@ from skens._stack._cache import Snapshot, cached
 from skens._training._batches import Pairs, as_tensors, loader_options, make_loader, needs_loader
 from skens._training._head import Head, primary
 from skens._training._skorch import input_cast, overridden
-from skens._utils._tensors import Cast, call, float_type
+from skens._utils._tensors import Cast, call, float_type, send
 from skens._utils._typing import Device, TensorTree
 
 Devices: TypeAlias = Device | Sequence[Device] | None
@@ -76,7 +76,11 @@ def in_target_units(net: NeuralNet, values: Tensor) -> Tensor:
     """Undo the scaling of NetRegressor's targets."""
     if not hasattr(net, "target_scale_"):
         return values
-    return values * values.new_tensor(net.target_scale_) + values.new_tensor(net.target_mean_)
+    scale, shift = (
+        send(torch.tensor(each), values.device, values.dtype)
+        for each in (net.target_scale_, net.target_mean_)
+    )
+    return values * scale + shift
 
 
 def prediction_device(net: NeuralNet, device: Devices) -> torch.device:
