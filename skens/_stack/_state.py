@@ -9,7 +9,7 @@ import operator
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ IMMUTABLE = (
 _SHARED_CODE = (type, types.BuiltinFunctionType, types.MethodDescriptorType, types.ModuleType)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_END = object()
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -142,28 +143,25 @@ class ModuleState:
         self._views = [
             each.values() if isinstance(each, dict) else each for each, _ in self._copies
         ]
-        self._items = self._current_items()
+        self._items = list(self._current_items())
         self._arrays = [(a, a.tobytes()) for a in self.constants if isinstance(a, np.ndarray)]
-        attributes, start = {id(vars(layer)) for layer in self.layers}, 0
-        self._mode_flags = []
+        attributes, start = {id(vars(layer)) for layer in self.layers}, len(self._cells)
+        self._positions, self._mode_flags = list(range(len(self._items))), set()
         for container, _ in self._copies:
             if id(container) in attributes:
-                self._mode_flags.append(start + list(container).index("training"))
+                self._mode_flags.add(start + list(container).index("training"))
             start += len(container)
 
-    def _current_items(self) -> list[object]:
-        return [*itertools.chain.from_iterable(self._views), *map(_contents, self._cells)]
+    def _current_items(self) -> Iterator[object]:
+        """What the cells and containers hold, and then a mark, so that another length shows."""
+        return itertools.chain(map(_contents, self._cells), *self._views, [_END])
 
     def is_unchanged(self) -> bool:
         """Whether all attributes but `training` are still those that were saved."""
-        items = self._current_items()
-        if len(items) != len(self._items) or any(self._empty):
+        if any(self._empty) or any(array.tobytes() != saved for array, saved in self._arrays):
             return False
-        for position in self._mode_flags:
-            items[position] = self._items[position]
-        return all(map(operator.is_, items, self._items)) and all(
-            array.tobytes() == saved for array, saved in self._arrays
-        )
+        differences = map(operator.is_not, self._current_items(), self._items)
+        return self._mode_flags.issuperset(itertools.compress(self._positions, differences))
 
     def take_back_assignments(self) -> list[tuple[dict[str, Any], str, object]]:
         """Undo what was assigned to attributes and dicts since `save`, and list the new values."""
@@ -185,7 +183,7 @@ class ModuleState:
         for container, saved in self._copies:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(saved)
-        for cell, contents in zip(reversed(self._cells), reversed(self._items), strict=False):
+        for cell, contents in zip(self._cells, self._items, strict=False):
             cell.cell_contents = contents
         for array, saved in self._arrays:
             if array.tobytes() != saved:
