@@ -24,6 +24,7 @@ from skens._stack._rules import dropout_mask
 Backward = Callable[[Tensor, bool], Any]
 Link = Callable[..., tuple[Tensor, Backward]]
 aten = torch.ops.aten
+_MANY_ROWS = 512  # for which a product and a sum are faster than baddbmm
 
 
 def _add_gradient(weights: Tensor, gradient: Tensor) -> None:
@@ -42,6 +43,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tenso
 
     if x.shape[2] == 1 and bias is not None:  # for one row, this way round is three times as fast
         return bias.unsqueeze(1).baddbmm(x.mT, weight.mT).mT, backward
+    if bias is not None and x.shape[2] >= _MANY_ROWS and x.is_cpu:
+        return weight.bmm(x).add_(bias.unsqueeze(2)), backward
     return weight.bmm(x) if bias is None else bias.unsqueeze(2).baddbmm(weight, x), backward
 
 
