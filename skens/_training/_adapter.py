@@ -37,7 +37,7 @@ from skens._training._stopping import Stopping
 from skens._utils._checks import check_device, check_positive
 from skens._utils._interrupt import stoppable_by_callbacks
 from skens._utils._seeds import derive, seeded
-from skens._utils._tensors import float_type, map_tensors
+from skens._utils._tensors import float_type, map_tensors, widest_float
 from skens._utils._typing import TensorTree
 
 _VALIDATION_RECORDS = ("valid_loss", "valid_acc")
@@ -138,8 +138,8 @@ class NetAdapter:
         net = self.net
         self.cast = input_cast(net, net.input_kinds_)
         # NetRegressor scales its targets itself, before any digit is lost.
-        wide = self._is_ours and self.head.task == "regression" and str(net.device) != "mps"
-        y_type = torch.float64 if wide else self.cast.float_type
+        wide = self._is_ours and self.head.task == "regression"
+        y_type = widest_float(net.device) if wide else self.cast.float_type
         self.training.start(self.head, self.cast, y_type, rng)
         if self.validation is not None:
             self.validation.start(self.head, self.cast, y_type, rng)

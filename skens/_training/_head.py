@@ -67,14 +67,14 @@ class Head(NamedTuple):
             scores = getattr(scores, self.link)(-1)
         return scores.squeeze(-1) if self.flat else scores
 
-    def prediction(self, scores: torch.Tensor) -> torch.Tensor:
-        """Convert scores to probabilities. A regressor's scores are returned unchanged."""
+    def prediction(self, scores: torch.Tensor, dim: int = -1) -> torch.Tensor:
+        """Convert scores to probabilities along `dim`. A regressor's are returned unchanged."""
         if self.task == "regression":
             return scores
         if self.task == "multiclass":
-            return scores.softmax(-1)
+            return scores.softmax(dim)
         if self.task == "binary":
-            return torch.cat([-scores, scores], dim=-1).sigmoid()
+            return torch.cat([-scores, scores], dim).sigmoid()
         limits = torch.finfo(scores.dtype)
         return scores.sigmoid().clamp(limits.tiny, 1 - limits.eps)
 

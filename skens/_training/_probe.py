@@ -13,7 +13,7 @@ from skens._training._batches import Batches
 from skens._training._head import Head, primary
 from skens._training._skorch import input_cast, is_skens_net, overridden
 from skens._utils._checks import first_line
-from skens._utils._tensors import is_whole, tensors_in
+from skens._utils._tensors import is_whole, on_host, tensors_in
 from skens._utils._typing import TensorTree
 
 _MAX_CASTS = 256  # combinations of dtypes that are tried for an input of many tensors
@@ -150,7 +150,7 @@ def _find_head(net: NeuralNet, output: TensorTree, data: Data) -> Head:
 
 
 def _find_link(output: torch.Tensor) -> str:
-    values = output.detach().double()
+    values = on_host(output)
     tolerance = max(1e-5, 4 * torch.finfo(output.dtype).eps)
     if output.ndim == 2 and output.shape[1] > 1:
         if values.min() >= 0 and (values.sum(1) - 1).abs().max() < tolerance:

@@ -52,6 +52,16 @@ def float_type(module: torch.nn.Module) -> torch.dtype:
     return next(floats, torch.get_default_dtype())
 
 
+def widest_float(device: Device | None) -> torch.dtype:
+    """Return float64, or float32 for Apple's GPUs, which have nothing wider."""
+    return torch.float32 if torch.device(device or "cpu").type == "mps" else torch.float64
+
+
+def on_host(tensor: torch.Tensor, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    """Move a tensor to the CPU, and only then convert it, since its device may lack `dtype`."""
+    return tensor.detach().cpu().to(dtype)
+
+
 def send(tensor: torch.Tensor, device: Device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Like ``tensor.to(device, dtype)``, but a copy to a GPU doesn't block."""
     to_gpu = tensor.is_cpu and torch.device(device).type == "cuda"

@@ -51,6 +51,16 @@ class Pooling(NamedTuple):
     solver: Solver | None = None
     override: Callable[[Pooling, Blocks, Array], Combined] | None = None  # replaces `combine`
 
+    @property
+    def only_pools(self) -> bool:
+        """Whether the members are distributions over `classes_` that go straight to `pool`."""
+        stages = (self.calibration, self.order, self.solver, self.override, *self.kernels)
+        return (
+            self.exclusive
+            and not (self.attribute_tables or self.fill_columns)
+            and all(stage is None for stage in stages)
+        )
+
     def scores(self, members: Blocks, weights: Array, progress: Progress = None) -> Combined:
         """The final scores, with columns in the order of `classes_`."""
         if self.calibration is None:

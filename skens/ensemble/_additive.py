@@ -20,8 +20,9 @@ from skens._utils._tensors import send
 from skens.ensemble._aggregation import Aggregation
 from skens.ensemble._base import BaseEnsemble, no_parameter
 from skens.ensemble._devices import check_one_device
-from skens.ensemble._members import Members, Rows
-from skens.nets._predict import in_target_units, predict_scores
+from skens.ensemble._members import Members, Outputs, Rows
+from skens.ensemble._stacked import Form
+from skens.nets._predict import Overrides, in_target_units, predict_scores
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -56,17 +57,17 @@ class ScoreSum(Aggregation):
         self.head, self.factor = Head(**members.estimators[0].head_), float(factor)
         self.offset = torch.zeros(1).double() if offset is None else as_scores(offset, self.head)
 
-    def scores(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
+    def scores(self, inputs: Inputs, rows: Rows) -> Outputs:
         """Each member's logits, or for regression its predictions."""
 
         def alone(net: NeuralNet, inputs: Inputs, rows: Rows) -> np.ndarray:
-            return predict_scores(net, inputs, rows, self.members.device).numpy()
+            return predict_scores(net, inputs, rows, self.members.overrides).numpy()
 
-        return self.members.outputs(inputs, rows, alone, scores=True)
+        return self.members.outputs(inputs, rows, alone, Form(scores=True))
 
     def predict(self, inputs: Inputs, rows: Rows) -> np.ndarray:
         total = torch.from_numpy(np.sum(self.scores(inputs, rows), axis=0))
-        return self.head.prediction(self.offset + self.factor * total).numpy()
+        return self.head.prediction(self.offset.to(total) + self.factor * total).numpy()
 
     def predict_held_out(self, inputs: Inputs) -> np.ndarray:
         values = np.full((len(inputs), self.members.n_outputs), np.nan)
@@ -114,7 +115,8 @@ class FixedMembers:
         return self._total[send(torch.from_numpy(step._rows), device)]
 
     def _all_scores(self, net: NeuralNet) -> torch.Tensor:
-        scores = predict_scores(net, self._inputs, self._rows)
+        # What is trained must not depend on the net's predict_dtype.
+        scores = predict_scores(net, self._inputs, self._rows, Overrides(dtype="auto"))
         if self._rows is None:
             return scores
         padded = scores.new_zeros(len(self._inputs), scores.shape[1])

@@ -9,7 +9,7 @@ from torch import nn
 from skens._data._inputs import Inputs
 from skens._export._estimators import members_module
 from skens._export._parts import Formula, mean_of_blocks
-from skens.ensemble._members import Members, Rows
+from skens.ensemble._members import Members, Outputs, Rows
 
 
 class Aggregation:
@@ -22,13 +22,13 @@ class Aggregation:
     def __init__(self, members: Members) -> None:
         self.members = members
 
-    def member_outputs(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
+    def member_outputs(self, inputs: Inputs, rows: Rows) -> Outputs:
         """Each member's columns of `transform`."""
         return self.members.predict(inputs, rows)
 
     def transform(self, inputs: Inputs, rows: Rows) -> np.ndarray:
         """The members' outputs side by side."""
-        return np.concatenate(self.member_outputs(inputs, rows), axis=1)
+        return side_by_side(self.member_outputs(inputs, rows))
 
     def combine(self, table: np.ndarray) -> np.ndarray:
         """The prediction from the members' predictions side by side. NaN means abstention."""
@@ -60,6 +60,13 @@ class Aggregation:
     def predict_steps(self) -> list[nn.Module]:
         """`predict` as a sequence of torch modules."""
         return [*self.transform_steps(), Formula(mean_of_blocks, len(self.members.names))]
+
+
+def side_by_side(outputs: Outputs) -> np.ndarray:
+    """The members' outputs as one table. Those of one stack need no copy."""
+    if isinstance(outputs, np.ndarray):
+        return outputs.swapaxes(0, 1).reshape(outputs.shape[1], -1)
+    return np.concatenate(outputs, axis=1)
 
 
 def _columns_by_fold(members: Members, n_folds: int) -> np.ndarray:

@@ -38,7 +38,7 @@ from skens._utils._typing import ArrayLike, InputLike, Labels, PathLike, RandomS
 from skens._utils._warnings import warn
 from skens.ensemble._aggregation import Aggregation
 from skens.ensemble._context import FitContext
-from skens.ensemble._devices import Devices, check_devices
+from skens.ensemble._devices import Devices, check_devices, listed_devices
 from skens.ensemble._final_step import (
     FinalStep,
     final_step_name,
@@ -64,11 +64,12 @@ from skens.ensemble._templates import (
 )
 from skens.nets._base import BaseNet
 from skens.nets._modules import is_builtin
+from skens.nets._predict import check_predict_dtype
 
 Self = TypeVar("Self", bound="BaseEnsemble")
 FitArguments = tuple[InputLike, ArrayLike | None, ArrayLike | None, ArrayLike | None]
 
-_CHUNK_VALUES = 2**20  # the number of member outputs that prediction holds at a time
+_CHUNK_VALUES = 2**20  # the number of member outputs in float64 that prediction holds at a time
 _MIN_CHUNK_ROWS = 1024
 _BAR_STEPS = 50
 _SMALL_ARRAY_SIZE = 2**16
@@ -142,6 +143,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
     warm_start: bool = False
     device: Devices = None
     mixed_precision: bool | str = False
+    predict_dtype: str = "auto"
     n_jobs: int | None = None
     random_state: RandomStateLike = None
     checkpoint_dir: PathLike | None = None
@@ -196,6 +198,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         check_option("refit", getattr(self, "refit", True), [True, False])
         check_verbose(self.verbose)
         check_devices(self.device)
+        check_predict_dtype(self.predict_dtype, listed_devices(self.device))
         check_checkpoint_dir(self.checkpoint_dir)
         check_n_jobs(self.n_jobs)
 
@@ -418,14 +421,15 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         inputs = Inputs.for_fitted(X, self)
         if type(X) is np.ndarray and _is_small_and_finite(X):
             inputs.values = X  # scikit-learn's validation would take as long as the members
-        size = max(_MIN_CHUNK_ROWS, _CHUNK_VALUES // (len(self.estimators_) * self._n_outputs))
+        n_values = _CHUNK_VALUES * (2 if self.predict_dtype == "float32" else 1)
+        size = max(_MIN_CHUNK_ROWS, n_values // (len(self.estimators_) * self._n_outputs))
         if self.verbose:  # small chunks keep the bar moving for large members
             size = min(size, max(_MIN_CHUNK_ROWS, len(inputs) // _BAR_STEPS))
         if len(inputs) > size:  # a chunk ends where a member's own batch would
             batch = Members(self).common_batch_size(inputs)
             size = max(batch, size - size % batch)
         if len(inputs) <= size:
-            return compute(inputs, None)
+            return np.ascontiguousarray(compute(inputs, None))
         with rows_bar(self, len(inputs)) as bar:
             for start in range(0, len(inputs), size):
                 chunk = compute(inputs, np.arange(start, min(start + size, len(inputs))))

@@ -26,11 +26,10 @@ from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
 from skens.ensemble._additive import AdditiveEnsemble, FixedMembers, ScoreSum, as_scores
 from skens.ensemble._context import FitContext
-from skens.ensemble._devices import available_device
-from skens.ensemble._members import ByFold, Members, Rows
+from skens.ensemble._members import ByFold, Members, Outputs, Rows, overrides_of
 from skens.ensemble._stopping import uses_absolute_error, validation_loss, validation_split
 from skens.nets import NetRegressor
-from skens.nets._predict import predict_scores
+from skens.nets._predict import Overrides, predict_scores
 
 
 @dataclass
@@ -63,7 +62,7 @@ class BoostingPlan(Plan):
 class BoostedSum(ScoreSum):
     """A sum whose terms predict nothing by themselves, so that `transform` gives their scores."""
 
-    def member_outputs(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
+    def member_outputs(self, inputs: Inputs, rows: Rows) -> Outputs:
         scores = self.scores(inputs, rows)
         if self.head.task == "binary":  # a single logit z stands for the two logits (0, z)
             return [np.hstack([np.zeros_like(logit), logit]) for logit in scores]
@@ -150,7 +149,9 @@ class Boosting(AdditiveEnsemble):
             nets, validated = itertools.tee(nets)
             losses: list[float] = []
             best = 1
-            for count, values in enumerate(self._predict_stages(validated, data.inputs, rows), 1):
+            overrides = overrides_of(self)._replace(dtype="auto")  # predict_dtype has no say here
+            stages = self._predict_stages(validated, data.inputs, rows, overrides)
+            for count, values in enumerate(stages, 1):
                 losses.append(validation_loss(values, data, rows, net))
                 if losses[-1] < losses[best - 1] * (1 - self.tol):
                     best = count
@@ -191,17 +192,20 @@ class Boosting(AdditiveEnsemble):
         return BoostedSum(Members(self), self._rate, self.init_)
 
     def _predict_stages(
-        self, nets: Iterable[NeuralNet], inputs: Inputs, rows: Rows
+        self, nets: Iterable[NeuralNet], inputs: Inputs, rows: Rows, overrides: Overrides
     ) -> Iterator[np.ndarray]:
         """The prediction after each of `nets`, which may still be in training."""
-        total, device = torch.zeros(()), available_device(self.device)
+        total = torch.zeros(())
         for net in nets:
-            head, total = Head(**net.head_), total + predict_scores(net, inputs, rows, device)
-            yield head.prediction(as_scores(self.init_, head) + self._rate * total).numpy()
+            head, total = Head(**net.head_), total + predict_scores(net, inputs, rows, overrides)
+            yield head.prediction(
+                as_scores(self.init_, head).to(total) + self._rate * total
+            ).numpy()
 
     def _staged(self, X: InputLike) -> Iterator[np.ndarray]:
         """The probabilities or targets after each member, as matrices."""
-        return self._predict_stages(Members(self).estimators, Inputs.for_fitted(X, self), None)
+        members, inputs = Members(self), Inputs.for_fitted(X, self)
+        return self._predict_stages(members.estimators, inputs, None, members.overrides)
 
     def staged_predict(self, X: InputLike) -> Iterator[np.ndarray]:
         """The result of `predict` after each member in turn."""

@@ -187,7 +187,7 @@ def _apply_changed_params(member: NeuralNet, template: NeuralNet) -> None:
         if (
             name.startswith(("module", "criterion", "encode"))
             or name == "optimizer"
-            or value == "auto"
+            or (value == "auto" and name != "predict_dtype")
         ):
             raise ValueError(
                 f"The net's {name}={value!r} has changed since fit, but partial_fit can't apply "

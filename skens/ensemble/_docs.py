@@ -66,6 +66,10 @@ device : str, torch.device or list of those, optional
 mixed_precision : bool or "bfloat16", default=False
     Whether the nets' forward passes in training run in bfloat16. Weights, losses and predictions
     keep their precision.
+predict_dtype : {"auto", "float32", "float64"}, default="auto"
+    The type in which the nets predict; "auto" leaves it to each net. "float32" is faster than the
+    float64 in which small dense nets predict on a CPU, and gives probabilities in float32. It can
+    be set after `fit`.
 n_jobs : int, optional
     The number of workers that share the members, where these train independently. Under
     ``joblib.parallel_config(backend="dask")`` they are the cluster's, and by default all of them.

@@ -29,8 +29,9 @@ from skens.combine._fitting import fit_members
 from skens.combine._label_matching import columns_among
 from skens.combine._links import MissingCostError
 from skens.combine._targets import Targets
-from skens.ensemble._aggregation import Aggregation
-from skens.ensemble._members import Members, expand_to_classes
+from skens.ensemble._aggregation import Aggregation, side_by_side
+from skens.ensemble._members import Members, Rows, expand_to_classes
+from skens.ensemble._stacked import Form
 from skens.nets._predict import predict
 
 
@@ -40,6 +41,30 @@ class FinalStep(Aggregation):
     def __init__(self, members: Members, name: str) -> None:
         super().__init__(members)
         self.name, self.step = name, getattr(members.ensemble, f"{name}_")
+
+    def predict(self, inputs: Inputs, rows: Rows) -> np.ndarray:
+        members = self.members
+        if not self._is_plain_mean():
+            outputs = self.member_outputs(inputs, rows)
+        else:  # a stack can take the mean as it goes, and its probabilities need no checks
+            form = Form(weights=self.step.weights_ / self.step.weights_.sum())
+            outputs = members.outputs(inputs, rows, members.predict_one, form)
+            if isinstance(outputs, np.ndarray):
+                if not np.isnan(outputs).any():
+                    return outputs[0]
+                outputs = self.member_outputs(inputs, rows)  # of which one abstains
+        table = side_by_side(outputs)
+        result = self.combine(table)
+        return result.astype(np.float32, copy=False) if table.dtype == np.float32 else result
+
+    def _is_plain_mean(self) -> bool:
+        """Whether the prediction is nothing but the weighted mean of the estimators'."""
+        step, members = self.step, self.members
+        return (
+            type(step) is ArithmeticCombiner
+            and not (members.folds or members.ensemble._unmet or step.verbose)
+            and step._pooling().only_pools
+        )
 
     def combine(self, table: np.ndarray) -> np.ndarray:
         step = self.step

@@ -20,7 +20,8 @@ from torch.utils.data import Dataset
 from skens._training._objects import CODE, SCALARS, contents, is_plain, walk
 from skens._utils._seeds import seeded
 
-IGNORED = ("n_jobs", "verbose", "history", "history_", "_history")  # they change no result
+# Parameters and attributes that have no effect on training.
+IGNORED = ("n_jobs", "verbose", "predict_dtype", "history", "history_", "_history")
 _CHUNK_VALUES = 2**20
 _DATASET_SAMPLES = 16
 

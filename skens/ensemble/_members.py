@@ -21,15 +21,20 @@ from skens._utils._checks import preview
 from skens.combine import _labels
 from skens.ensemble._devices import available_device
 from skens.ensemble._folds import Fold
-from skens.ensemble._stacked import stacked_outputs
+from skens.ensemble._stacked import Form, stacked_outputs
 from skens.ensemble._templates import Template
-from skens.nets._predict import batch_size, predict
+from skens.nets._predict import Overrides, batch_size, check_predict_dtype, predict
 
 #: Indices into the rows of `X`, or None for all rows.
 Rows: TypeAlias = np.ndarray | None
 
+#: A matrix for each member. It is one array if they all come from one stack.
+Outputs: TypeAlias = list[np.ndarray] | np.ndarray
+
 #: Trained estimators by fold (None if trained on all rows), and then by the index of the member.
 ByFold: TypeAlias = dict[int | None, dict[int, Result]]
+
+_PREDICTIONS = Form()
 
 
 class Members:
@@ -67,7 +72,7 @@ class Members:
         self.positions: list[list[int]] = state.get("_nets_of") or [[i] for i in range(count)]
         self.samples: list[Rows] = state.get("_samples") or [None] * count
         self.folds: list[Fold] | None = state.get("_kept_folds")
-        self.device = available_device(ensemble.device)
+        self.overrides = overrides_of(ensemble)
 
     @staticmethod
     def declare(ensemble: BaseEstimator, templates: Sequence[Template]) -> None:
@@ -126,17 +131,19 @@ class Members:
         inputs: Inputs,
         rows: Rows,
         alone: Callable[[BaseEstimator, Inputs, Rows], np.ndarray],
-        **options: bool,
-    ) -> list[np.ndarray]:
-        """Each estimator's output from `stacked_outputs` with these options, or else `alone`."""
+        form: Form = _PREDICTIONS,
+    ) -> Outputs:
+        """Each estimator's output from `stacked_outputs` in this `form`, or else `alone`."""
         estimators, ensemble = self.estimators, self.ensemble
-        stacked: Sequence[np.ndarray | None] = [None] * len(estimators)
-        if ensemble.vectorize is not False:
-            stacked = stacked_outputs(ensemble, estimators, inputs, rows, self.device, **options)
+        if ensemble.vectorize is False:
+            return [alone(each, inputs, rows) for each in estimators]
+        stacked = stacked_outputs(ensemble, estimators, inputs, rows, self.overrides, form)
+        if isinstance(stacked, np.ndarray):
+            return stacked
         pairs = zip(estimators, stacked, strict=True)
         return [alone(each, inputs, rows) if output is None else output for each, output in pairs]
 
-    def predict(self, inputs: Inputs, rows: Rows) -> list[np.ndarray]:
+    def predict(self, inputs: Inputs, rows: Rows) -> Outputs:
         """Each member's probabilities or predictions, averaged over its folds."""
         outputs = self.outputs(inputs, rows, self.predict_one)
         if not self.folds:
@@ -154,8 +161,10 @@ class Members:
             and (not frozen or is_plain_net(model))  # a frozen skens net validates its features
             and not overridden(model, methods)
         ):
-            return predict(model, inputs, rows, self.device)
+            return predict(model, inputs, rows, self.overrides)
         values = predict_foreign(model, inputs, rows, classify=classify)
+        if classify and self.overrides.dtype:
+            values = values.astype(self.overrides.dtype, copy=False)
         labels = _output_labels(self.ensemble, estimator)
         if self.task == "multiclass" and not frozen and values.shape[1] < len(labels):
             return expand_to_classes(values, model.classes_, labels)  # its rows lacked a class
@@ -204,9 +213,15 @@ class Members:
         return expand_to_classes(proba, labels, classes)
 
 
+def overrides_of(ensemble: BaseEstimator) -> Overrides:
+    """The settings with which an ensemble's nets predict, where they are not the nets' own."""
+    check_predict_dtype(dtype := ensemble.predict_dtype)
+    return Overrides(available_device(ensemble.device), None if dtype == "auto" else dtype)
+
+
 def expand_to_classes(proba: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Probabilities of some `labels` as columns of all `classes`, with zero for the others."""
-    expanded = np.zeros((len(proba), len(classes)))
+    expanded = np.zeros((len(proba), len(classes)), proba.dtype)
     expanded[:, _labels.positions(list(labels), list(classes))] = proba
     return expanded
 

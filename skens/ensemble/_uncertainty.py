@@ -21,12 +21,13 @@ from skens._training._skorch import overridden
 from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
 from skens.combine._base import BaseCombiner
+from skens.ensemble._aggregation import Aggregation
 from skens.ensemble._base import BaseEnsemble
-from skens.ensemble._devices import Devices
 from skens.ensemble._final_step import FinalStep
 from skens.ensemble._members import Members, Rows
+from skens.ensemble._stacked import Form
 from skens.nets import NetRegressor
-from skens.nets._predict import predict_moments
+from skens.nets._predict import Overrides, predict_moments
 
 
 def pools_predictions(ensemble: BaseEnsemble) -> bool:
@@ -113,10 +114,10 @@ def _mixture_moments(members: Members, inputs: Inputs, rows: Rows) -> np.ndarray
 
     def alone(estimator: BaseEstimator, inputs: Inputs, rows: Rows) -> np.ndarray:
         if _gives_variance(estimator):
-            return _moments(estimator, inputs, rows, members.device)
+            return _moments(estimator, inputs, rows, members.overrides)
         return members.predict_one(estimator, inputs, rows)
 
-    outputs = members.outputs(inputs, rows, alone, moments=True)
+    outputs = members.outputs(inputs, rows, alone, Form(moments=True))
     weights, means = _weights(members), np.stack([output[:, :width] for output in outputs])
     mean = aggregation.combine(np.hstack([means[each].mean(axis=0) for each in members.positions]))
     epistemic = np.average((means - mean) ** 2, axis=0, weights=weights)
@@ -135,8 +136,8 @@ def _final_estimator_moments(members: Members, inputs: Inputs, rows: Rows) -> np
             f"return_std=True asks the final estimator, but this {name} gives no standard "
             "deviation. Set final_estimator to one that does, such as BayesianRidge()."
         )
-    table = Inputs(np.hstack(members.predict(inputs, rows)), name)
-    return np.pad(_moments(final, table, None, None), ((0, 0), (0, members.n_outputs)))
+    table = Inputs(Aggregation(members).transform(inputs, rows), name)
+    return np.pad(_moments(final, table, None, Overrides()), ((0, 0), (0, members.n_outputs)))
 
 
 def _gives_variance(model: BaseEstimator) -> bool:
@@ -151,10 +152,10 @@ def _gives_variance(model: BaseEstimator) -> bool:
     return model is not None and "return_std" in inspect.signature(model.predict).parameters
 
 
-def _moments(model: BaseEstimator, inputs: Inputs, rows: Rows, device: Devices) -> np.ndarray:
+def _moments(model: BaseEstimator, inputs: Inputs, rows: Rows, overrides: Overrides) -> np.ndarray:
     """The means and then the variances of a model that gives them."""
     if isinstance(model, NetRegressor) and not overridden(model, ["predict"]):
-        return predict_moments(model, inputs, rows, device)
+        return predict_moments(model, inputs, rows, overrides)
     model, X = unfrozen(model), inputs.subset(rows)
     while isinstance(model, Pipeline):  # with metadata routing, it would not pass return_std on
         model, X = unfrozen(model[-1]), model[:-1].transform(X) if len(model) > 1 else X

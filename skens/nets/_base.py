@@ -46,6 +46,7 @@ from skens.nets._modules import MLP, TabularModule, is_builtin
 from skens.nets._predict import predict
 from skens.nets._settings import arguments_of, check_net
 from skens.nets._sizing import size_module
+from skens.transport._arrays import to_tensor
 
 Self = TypeVar("Self", bound="BaseNet")
 ModuleLike: TypeAlias = nn.Module | Callable[..., nn.Module]
@@ -76,6 +77,7 @@ class BaseNet(NeuralNet):
     """
 
     encode: bool | str = "auto"
+    predict_dtype: str = "auto"
     _input_scaling: list[np.ndarray] | None = None  # the module's input_shift and input_scale
     _embedding: dict[str, Any] | None = None  # the arguments of the module's TableEmbedding
     _decay_factor = 1.0  # on the automatic weight decay
@@ -96,6 +98,7 @@ class BaseNet(NeuralNet):
         max_epochs: int | str = "auto",
         batch_size: int | str = "auto",
         train_split: Callable | BaseCrossValidator | None = None,
+        predict_dtype: str = "auto",
         random_state: RandomStateLike = None,
         verbose: int = 0,
         **kwargs: Any,
@@ -113,11 +116,13 @@ class BaseNet(NeuralNet):
         )
         self.encode = encode
         self.lr_schedule = lr_schedule
+        self.predict_dtype = predict_dtype
         self.random_state = random_state
 
     def get_params(self, deep: bool = True, **kwargs: Any) -> dict[str, Any]:
         """Return the net's parameters, without skorch's private attributes."""
         params = super().get_params(deep=deep, **kwargs)
+        params.setdefault("predict_dtype", self.predict_dtype)  # which an older pickle lacks
         return {name: value for name, value in params.items() if not name.startswith("_")}
 
     def set_params(self: Self, **params: Any) -> Self:
@@ -386,7 +391,8 @@ class BaseNet(NeuralNet):
     ) -> Iterator[TensorTree]:
         """Yield the module's output for each batch of `X`, which passes through the encoder."""
         if hasattr(self, "encoder_") and not isinstance(X, Dataset | torch.Tensor):
-            X = self._inputs(X).for_net(self).source
+            # skorch would move the encoder's float64 to the device, which may lack that type.
+            X = to_tensor(self._inputs(X).for_net(self).source).to(float_type(self.module_))
         return super().forward_iter(X, training=training, device=device)
 
     def _predict(self, X: InputLike) -> np.ndarray:

@@ -64,6 +64,10 @@ held_out_rows_ : ndarray
     The positions in `X` of the validation rows of built-in early stopping.
 """,
     "rest": """
+predict_dtype : {"auto", "float32", "float64"}, default="auto"
+    The type in which the module predicts. "auto" is float64 for a small dense module on a CPU, so
+    that a row's result is the same in any batch, and otherwise the module's own. "float32" is
+    faster, and gives probabilities in float32. It can be set after `fit`.
 random_state : int or RandomState, optional
     Seeds the weights, the split, the order of the rows and dropout.
 verbose : int, default=0

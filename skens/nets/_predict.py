@@ -1,13 +1,13 @@
-"""Predict with a fitted net on any form of X, so that a row's result is the same in any batch."""
+"""Predict with a fitted net on any form of X."""
 
 from __future__ import annotations
 
 import copy
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -20,8 +20,9 @@ from skens._data._inputs import Inputs
 from skens._stack._cache import Snapshot, cached
 from skens._training._batches import Pairs, as_tensors, loader_options, make_loader, needs_loader
 from skens._training._head import Head, primary
-from skens._training._skorch import input_cast, overridden
-from skens._utils._tensors import Cast, call, float_type, send
+from skens._training._skorch import input_cast, is_skens_net, overridden
+from skens._utils._checks import check_option, first_line
+from skens._utils._tensors import Cast, call, float_type, on_host, send, widest_float
 from skens._utils._typing import Device, TensorTree
 
 Devices: TypeAlias = Device | Sequence[Device] | None
@@ -33,19 +34,46 @@ _OWN_STEPS = ("infer", "evaluation_step")
 _SLOW_IN_FLOAT64 = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.MultiheadAttention)
 
 
+class Overrides(NamedTuple):
+    """An ensemble's `device` and `predict_dtype`, which replace its nets' own unless None."""
+
+    device: Devices = None
+    dtype: str | None = None
+
+
+_NO_OVERRIDES = Overrides()
+
+
+def check_predict_dtype(name: str, devices: Iterable[Device | None] = ()) -> None:
+    """Require a value of the parameter `predict_dtype` that all `devices` support."""
+    check_option("predict_dtype", name, ["auto", "float32", "float64"])
+    for device in devices if name == "float64" else ():
+        if widest_float(device) != torch.float64:
+            raise ValueError(
+                f"predict_dtype='float64' can't be used on device={str(device)!r}, which has no "
+                "float64. Set predict_dtype='auto', or device='cpu'."
+            )
+
+
 def predict_scores(
-    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Devices = None
+    net: NeuralNet,
+    inputs: Inputs,
+    rows: np.ndarray | None = None,
+    overrides: Overrides = _NO_OVERRIDES,
 ) -> Tensor:
-    """Predict logits, or a regressor's values in y's units, in float64 on the CPU."""
-    return in_target_units(net, Head(**net.head_).scores(_outputs(net, inputs, rows, device)))
+    """Predict logits, or a regressor's values in y's units, on the CPU."""
+    return in_target_units(net, Head(**net.head_).scores(_outputs(net, inputs, rows, overrides)))
 
 
 def predict(
-    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Devices = None
+    net: NeuralNet,
+    inputs: Inputs,
+    rows: np.ndarray | None = None,
+    overrides: Overrides = _NO_OVERRIDES,
 ) -> np.ndarray:
     """Predict probabilities, or a regressor's values in y's units, as a matrix."""
     head = Head(**net.head_)
-    output = _outputs(net, inputs, rows, device)
+    output = _outputs(net, inputs, rows, overrides)
     if callable(net.predict_nonlinearity):
         values = net.predict_nonlinearity(output).reshape(len(output), -1)
         one_column = head.task == "binary" and values.shape[1] == 1
@@ -56,11 +84,14 @@ def predict(
 
 
 def predict_moments(
-    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None = None, device: Devices = None
+    net: NeuralNet,
+    inputs: Inputs,
+    rows: np.ndarray | None = None,
+    overrides: Overrides = _NO_OVERRIDES,
 ) -> np.ndarray:
     """Predict the means and then the variances, in y's units, side by side."""
     scale, shift = target_units(net, moments=True)
-    return Head(**net.head_).moments(_outputs(net, inputs, rows, device)).numpy() * scale + shift
+    return Head(**net.head_).moments(_outputs(net, inputs, rows, overrides)).numpy() * scale + shift
 
 
 def target_units(net: NeuralNet, *, moments: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -91,13 +122,39 @@ def prediction_device(net: NeuralNet, device: Devices) -> torch.device:
     return current if current in map(torch.device, device) else torch.device(device[0])
 
 
-def prediction_copy(module: nn.Module, device: torch.device) -> nn.Module:
-    """Copy a small module to `device`, in float64 if that is the CPU.
+def _dtype_name(net: NeuralNet, overrides: Overrides) -> str:
+    return overrides.dtype or (net.predict_dtype if is_skens_net(net) else "auto")
 
-    In float32 a product's rounding depends on the batch that a row is in.
+
+def module_dtype(net: NeuralNet, overrides: Overrides) -> torch.dtype | None:
+    """Return the type of the copy of a net's module that predicts, or None for the module's own.
+
+    By default a small module is widened on a CPU, since in float32 a product's rounding depends on
+    the batch that a row is in.
     """
-    module = copy.deepcopy(module).to(device).eval()
-    return module.double() if device.type == "cpu" else module  # `to` would make complex ones real
+    name, device = _dtype_name(net, overrides), prediction_device(net, overrides.device)
+    check_predict_dtype(name, [device])
+    if name == "auto":
+        widened = device.type == "cpu" and _dense_weights(net) <= _MAX_FLOAT64_WEIGHTS
+        return torch.float64 if widened else None
+    return None if (dtype := getattr(torch, name)) == float_type(net.module_) else dtype
+
+
+def result_dtype(net: NeuralNet, overrides: Overrides) -> torch.dtype:
+    """Return the type of all that follows the module. Targets of any scale need float64."""
+    narrow = _dtype_name(net, overrides) == "float32" and net.head_["task"] != "regression"
+    return torch.float32 if narrow else torch.float64
+
+
+def prediction_copy(
+    module: nn.Module, device: torch.device, dtype: torch.dtype | None
+) -> nn.Module:
+    """Copy a module to `device` and `dtype`, in evaluation mode."""
+    module = copy.deepcopy(module).eval()
+    if dtype is None:
+        return module.to(device)
+    # `to(dtype)` would make complex tensors real. Either device may lack float64.
+    return module.to(device).double() if dtype == torch.float64 else module.float().to(device)
 
 
 def is_light(net: NeuralNet) -> bool:
@@ -123,21 +180,26 @@ def batch_size(net: NeuralNet, inputs: Inputs) -> int | None:
     return size if keeps_size else max(size, _MIN_DENSE_BATCH_SIZE)
 
 
-def _outputs(net: NeuralNet, inputs: Inputs, rows: np.ndarray | None, device: Devices) -> Tensor:
+def _outputs(
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray | None, overrides: Overrides
+) -> Tensor:
+    """Return the module's output for `rows`, on the CPU and in the `result_dtype`."""
     rows = np.arange(len(inputs)) if rows is None else rows
-    inputs = inputs.for_net(net)
+    inputs, dtype = inputs.for_net(net), result_dtype(net, overrides)
     with torch.no_grad():
         if "forward_iter" in vars(net):  # skorch's scoring callbacks set it to replay outputs
             pieces = [primary(output) for output in net.forward_iter(inputs.source)]
-        elif overridden(net, _OWN_STEPS):
+        elif method := overridden(net, _OWN_STEPS):
+            if module_dtype(net, overrides) is not None:
+                _refuse_unless_auto(net, overrides, f"the net overrides {method}")
             batches = _batches(net, inputs, rows, input_cast(net, net.input_kinds_))
             pieces = [primary(net.evaluation_step((X, None))).cpu() for X in batches]
         else:
-            pieces = _module_outputs(net, inputs, rows, prediction_device(net, device))
+            pieces = _module_outputs(net, inputs, rows, overrides)
     flat = net.head_["flat"]
     # A module that ends in squeeze() has dropped the batch axis of a single row.
     pieces = [piece.reshape(-1) if flat else torch.atleast_2d(piece) for piece in pieces]
-    output = torch.cat([piece.detach().cpu().double() for piece in pieces])
+    output = torch.cat([on_host(piece, dtype) for piece in pieces])
     if inputs.is_dataset and len(output) == len(rows) and len(bad := output.isnan().nonzero()):
         raise ValueError(
             f"The net's output is NaN for item {rows[int(bad[0, 0])]} of X, which probably holds "
@@ -147,34 +209,47 @@ def _outputs(net: NeuralNet, inputs: Inputs, rows: np.ndarray | None, device: De
 
 
 def _module_outputs(
-    net: NeuralNet, inputs: Inputs, rows: np.ndarray, device: torch.device
+    net: NeuralNet, inputs: Inputs, rows: np.ndarray, overrides: Overrides
 ) -> list[Tensor]:
     def run(module: nn.Module) -> list[Tensor]:
         cast = Cast(net.input_kinds_, float_type(module), device)
         return [primary(call(module, X)).cpu() for X in _batches(net, inputs, rows, cast)]
 
-    module = net.module_
-    if device.type == "cpu" and (count := _dense_weights(net)) <= _MAX_FLOAT64_WEIGHTS:
-        fixed_dtype = suppress(RuntimeError, TypeError)  # the module may insist on float32
-        with fixed_dtype, _float64_copy(net, cache=count <= _MAX_CACHED_WEIGHTS) as copied:
-            return run(copied)
+    module, device, failure = net.module_, prediction_device(net, overrides.device), None
+    if (dtype := module_dtype(net, overrides)) is not None:
+        try:
+            with _private_copy(net, device, dtype) as copied:
+                return run(copied)
+        except (RuntimeError, TypeError) as error:  # the module may insist on its own type
+            failure = first_line(error)
     if device != torch.device(net.device or "cpu"):
         module = copy.deepcopy(module).to(device)
-    return run(module.eval())
+    outputs = run(module.eval())  # which raises if X is at fault
+    if failure is not None:
+        _refuse_unless_auto(net, overrides, f"the module fails in that type ({failure})")
+    return outputs
+
+
+def _refuse_unless_auto(net: NeuralNet, overrides: Overrides, cause: str) -> None:
+    if (name := _dtype_name(net, overrides)) != "auto":
+        raise ValueError(
+            f"predict_dtype={name!r} can't be applied to a module in {float_type(net.module_)}, "
+            f"since {cause}. Set predict_dtype='auto'."
+        )
 
 
 @contextmanager
-def _float64_copy(net: NeuralNet, *, cache: bool) -> Iterator[nn.Module]:
-    """Yield a float64 copy of the net's module that no other thread is using."""
-    module, cpu = net.module_, torch.device("cpu")
+def _private_copy(net: NeuralNet, device: torch.device, dtype: torch.dtype) -> Iterator[nn.Module]:
+    """Yield a `prediction_copy` of the net's module that no other thread is using."""
+    module = net.module_
     # The cached copy leaves `idle` while it is in use, so that another thread makes its own.
     idle: deque[nn.Module] = deque(maxlen=1)
-    if cache:
-        idle = cached(net, module, lambda: (idle, [Snapshot(module)]))
+    if is_light(net):
+        idle = cached(net, (module, device, dtype), lambda: (idle, [Snapshot(module)]))
     try:
         copied = idle.pop()
     except IndexError:
-        copied = prediction_copy(module, cpu)
+        copied = prediction_copy(module, device, dtype)
     try:
         yield copied
     finally:

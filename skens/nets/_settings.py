@@ -12,6 +12,7 @@ from torch import nn
 
 from skens._training._skorch import is_skens_net, is_splitter, overridden
 from skens._utils._checks import check_option, check_positive, check_verbose, suggestion
+from skens.nets._predict import check_predict_dtype
 
 # For each part that a net builds: what to give, and how many arguments come before the user's.
 _PARTS = {
@@ -39,6 +40,7 @@ def check_net(net: NeuralNet) -> None:
             )
         check_option("compile", net.compile, [True, False])
         check_verbose(net.verbose)
+        check_predict_dtype(net.predict_dtype, [net.device])
     if not isinstance(net.lr, torch.Tensor) and not hasattr(net, "optimizer__lr"):
         check_positive("lr", net.lr, also=["auto"] * is_skens_net(net) + [0, 0.0])
     if not overridden(net, ("initialize", "get_params_for", "get_iterator", "get_dataset")):

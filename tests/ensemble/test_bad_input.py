@@ -30,6 +30,7 @@ BAD = {
     "warm_start": ["no"],
     "device": ["gpu", "cuda:99", []],
     "mixed_precision": ["bf16"],
+    "predict_dtype": ["float16", None],
     "n_jobs": [0, 1.5],
     "random_state": ["seed", -1],
     "checkpoint_dir": [True, "", __file__],

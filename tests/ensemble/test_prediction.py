@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from skens import (
+    ArithmeticCombiner,
     GradientBoostingClassifier,
     NetClassifier,
     NetRegressor,
@@ -266,6 +267,22 @@ def test_any_form_of_output(blobs, net):
         assert_allclose(ensemble.transform(rows), looped.transform(rows), atol=1e-12)
 
 
+@pytest.mark.parametrize("n_outputs", [3, 1])
+def test_the_mean_that_a_stack_takes_is_the_combiners(blobs, n_outputs):
+    X, y = blobs
+    net = NetClassifier(Net, module__n_outputs=n_outputs, max_epochs=0)
+    combiner = ArithmeticCombiner(weights=np.arange(11.0))
+    ensemble = VotingClassifier(net, 11, combiner=combiner).fit(X, y if n_outputs == 3 else y > 0)
+    ensemble.estimators_[2].module_.out.bias.data[0] = 800  # whose exponential overflows
+    looped = copy.copy(ensemble).set_params(vectorize=False)
+    for abstains in (False, True):
+        ensemble.estimators_[4].module_.out.bias.data *= np.nan if abstains else 1
+        for rows in (X[:1], np.tile(X, (10, 1))):
+            proba = ensemble.predict_proba(rows)
+            assert_allclose(proba, looped.predict_proba(rows), atol=1e-12, equal_nan=False)
+            assert proba.flags.c_contiguous
+
+
 def test_like_members_of_a_list_are_stacked_beside_the_others(blobs):
     X, y = blobs
     net = classifier(Counted, max_epochs=1)
@@ -357,9 +374,9 @@ def test_the_members_table_is_never_held_whole(blobs, monkeypatch):
 
 
 def test_boosting_predicts_a_row_once_for_each_member(blobs, monkeypatch):
-    def counted(net, inputs, rows=None, device=None):
+    def counted(net, inputs, rows, overrides):
         counts.setdefault(id(net), np.zeros(len(inputs)))[... if rows is None else rows] += 1
-        return plain(net, inputs, rows, device)
+        return plain(net, inputs, rows, overrides)
 
     counts, plain = {}, _boosting.predict_scores
     for module in (_boosting, _additive):
