@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from skens._utils._typing import Device, TensorTree
 
 _MAX_PINNED_BYTES = 2**26  # torch never releases pinned memory
+_WITHOUT_FLOAT64 = ("mps",)
 
 
 def map_tensors(function: Callable[[torch.Tensor], TensorTree], X: TensorTree) -> TensorTree:
@@ -53,8 +54,9 @@ def float_type(module: torch.nn.Module) -> torch.dtype:
 
 
 def widest_float(device: Device | None) -> torch.dtype:
-    """Return float64, or float32 for Apple's GPUs, which have nothing wider."""
-    return torch.float32 if torch.device(device or "cpu").type == "mps" else torch.float64
+    """Return float64, or float32 for a device that has nothing wider."""
+    lacks_float64 = torch.device(device or "cpu").type in _WITHOUT_FLOAT64
+    return torch.float32 if lacks_float64 else torch.float64
 
 
 def on_host(tensor: torch.Tensor, dtype: torch.dtype = torch.float64) -> torch.Tensor:

@@ -16,7 +16,7 @@ from skens._export._parts import Formula
 from skens._training._head import Head, primary
 from skens._training._probe import wants_variance
 from skens._training._step import Step
-from skens._utils._tensors import send
+from skens._utils._tensors import send, widest_float
 from skens.ensemble._aggregation import Aggregation
 from skens.ensemble._base import BaseEnsemble, no_parameter
 from skens.ensemble._devices import check_one_device
@@ -100,17 +100,21 @@ class FixedMembers:
 
     def __init__(self, nets: Sequence[NeuralNet], inputs: Inputs, rows: Rows = None) -> None:
         self.nets, self._inputs, self._rows = list(nets), inputs, rows
-        self._total, self._n_summed = torch.zeros(()).double(), 0
+        self._total, self._n_summed = torch.zeros(()), 0
 
     def total(self, step: Step) -> torch.Tensor:
-        """The sum of their logits, or values in y's units, for the step's rows, in float64."""
+        """The sum of their logits, or values in y's units, for the step's rows."""
         device = step.output.device
+        # Targets that a net scales may be too large for its own type.
+        dtype = (
+            widest_float(device) if hasattr(step._nets[0], "target_scale_") else step.output.dtype
+        )
         if not self.nets:
-            return torch.zeros((), dtype=torch.float64, device=device)
+            return torch.zeros((), dtype=dtype, device=device)
         if step._rows is None:  # the inputs may be augmented, or come from elsewhere
-            return torch.stack([_scores(net, step) for net in self.nets]).sum(0)
+            return torch.stack([_scores(net, step, dtype) for net in self.nets]).sum(0)
         for net in self.nets[self._n_summed :]:
-            self._total = self._total.to(device) + self._all_scores(net).to(device)
+            self._total = self._total.to(device, dtype) + self._all_scores(net).to(device, dtype)
             self._n_summed += 1
         return self._total[send(torch.from_numpy(step._rows), device)]
 
@@ -124,6 +128,6 @@ class FixedMembers:
 
 
 @torch.no_grad()
-def _scores(net: NeuralNet, step: Step) -> torch.Tensor:
+def _scores(net: NeuralNet, step: Step, dtype: torch.dtype) -> torch.Tensor:
     net.module_.eval()
-    return in_target_units(net, Head(**net.head_).scores(primary(net.infer(step.X)).double()))
+    return in_target_units(net, Head(**net.head_).scores(primary(net.infer(step.X)).to(dtype)))
