@@ -7,17 +7,21 @@ is chosen by cross-validation, with no correction at all as one of the choices.
 
 from __future__ import annotations
 
-import numpy as np
-from scipy.optimize import minimize
-from scipy.special import log_expit, log_softmax, softmax
+from typing import NamedTuple
 
+import numpy as np
+from scipy.special import softmax
+
+from skens.combine._lbfgs import Evaluation, minimize
 from skens.combine._pooling import centered_table
 from skens.combine._targets import LabelledRows
 
 _PRIOR_SCALES = (0.1, 0.25, 0.6, 1.5, 4.0, 10.0)  # the prior's std, in logits per unit probability
 _STOP_MARGIN = 4.0  # nats of held-out loss: a scale this far behind the best ends the search
 _MAX_COLUMNS, _MAX_ENTRIES = 2048, 2**18  # beyond these, no correction is tried
-_SOLVER = {"method": "L-BFGS-B", "jac": True, "options": {"maxiter": 40, "ftol": 1e-4}}
+_MIN_SHARE = 1e-4  # a scale that counts for less is not fitted to all rows
+_MIN_VARIANCE = 1e-9  # of a principal axis, relative to the first
+_TOL, _MAX_PASSES = 1e-4, 50
 
 
 def fit_confusions(
@@ -38,65 +42,85 @@ def fit_confusions(
             for member, count in zip(rows.members, counts.T, strict=True)
         ]
     )
-    ridge = _Ridge(
-        centered_table(rows.members, rows.weights, means),
-        logits,
-        y_smooth,
-        not rows.y_true.is_indicator,
-    )
-    weights = rows.y_true.weights
-    held_out = [weights * np.isin(np.arange(len(weights)), fold) for fold in folds]
-    zero = np.zeros((n_columns, logits.shape[1]))
-    fits, full_fits, losses = [zero] * len(folds), [zero], [ridge.loss(zero, weights)[0]]
+    table = centered_table(rows.members, rows.weights, means)
+    basis, variances = _principal_axes(table)
+    # The products with the table take time quadratic in the labels, and float32 halves it.
+    arrays = (table @ basis, logits, y_smooth, rows.y_true.weights)
+    whole = _Ridge(not rows.y_true.is_indicator, *(x.astype(np.float32) for x in arrays))
+    proba = whole.score(whole.logits)[1]
+    variance = max(float(np.mean(proba * (1 - proba))), 1e-4) * rows.y_true.weights.mean()
+    curvature = (variances[:, None] * variance).astype(np.float32)
+
+    zero = np.zeros((len(variances), logits.shape[1]), dtype=np.float32)
+    fits, starts, losses = [zero] * len(folds), [zero], [whole.loss(zero)]
     for scale in _PRIOR_SCALES:
-        fits = [
-            ridge.fit(fit, weights - out, scale) for fit, out in zip(fits, held_out, strict=True)
-        ]
-        losses.append(sum(ridge.loss(fit, out)[0] for fit, out in zip(fits, held_out, strict=True)))
-        full_fits.append(ridge.fit(full_fits[-1], weights, scale))
+        losses.append(0.0)
+        for index, fold in enumerate(folds):
+            train = whole.take(np.delete(np.arange(len(logits)), fold))
+            fits[index] = train.fit(fits[index], curvature * (1 - len(fold) / len(logits)), scale)
+            losses[-1] += whole.take(fold).loss(fits[index])
+        starts.append(np.mean(fits, axis=0))
         if losses[-1] > min(losses) + _STOP_MARGIN:
             break
     # Each choice counts by its held-out likelihood, which is steadier than taking the best.
     # Beforehand, no correction is as likely as all the scales together.
     losses[0] -= np.log(len(_PRIOR_SCALES))
-    return means, ridge.basis @ np.tensordot(softmax(-np.array(losses)), full_fits, axes=1)
+    correction = np.zeros(zero.shape)
+    choices = zip(softmax(-np.array(losses))[1:], starts[1:], _PRIOR_SCALES, strict=False)
+    for share, start, scale in choices:
+        correction += share * (whole.fit(start, curvature, scale) if share > _MIN_SHARE else start)
+    return means, basis @ correction
 
 
-class _Ridge:
-    """Logistic regression on top of given logits, in the features' principal axes."""
+def _principal_axes(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The axes that the rows span, as columns, and the sum of squares along each."""
+    wide = len(table) < table.shape[1]
+    variances, axes = np.linalg.eigh(table @ table.T if wide else table.T @ table)
+    kept = variances > _MIN_VARIANCE * abs(variances[-1])
+    variances, axes = variances[kept], axes[:, kept]
+    return table.T @ axes / np.sqrt(variances) if wide else axes, variances
 
-    def __init__(
-        self, table: np.ndarray, logits: np.ndarray, y_smooth: np.ndarray, exclusive: bool
-    ) -> None:
-        variances, self.basis = np.linalg.eigh(table.T @ table)
-        self.table, self.logits, self.y_smooth = table @ self.basis, logits, y_smooth
-        self.exclusive = exclusive
-        proba = np.exp(self._log_proba(logits))
-        self.curvature = variances.clip(min=0)[:, None] * max(np.mean(proba * (1 - proba)), 1e-4)
 
-    def _log_proba(self, logits: np.ndarray) -> np.ndarray:
-        return log_softmax(logits, axis=1) if self.exclusive else log_expit(logits)
+class _Ridge(NamedTuple):
+    """Logistic regression on top of given logits, with features along their principal axes."""
 
-    def loss(self, matrix: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        """The weighted log loss, and its gradient."""
-        logits = self.logits + self.table @ matrix
-        log_proba = self._log_proba(logits)
-        fits = (
-            self.y_smooth * log_proba
-            if self.exclusive
-            else log_proba - (1 - self.y_smooth) * logits
-        )
-        errors = (np.exp(log_proba) - self.y_smooth) * weights[:, None]
-        return -float(weights @ fits.sum(axis=1)), self.table.T @ errors
+    exclusive: bool
+    table: np.ndarray
+    logits: np.ndarray
+    y_smooth: np.ndarray
+    weights: np.ndarray
 
-    def fit(self, start: np.ndarray, weights: np.ndarray, scale: float) -> np.ndarray:
+    def take(self, rows: np.ndarray) -> _Ridge:
+        arrays = (self.table, self.logits, self.y_smooth, self.weights)
+        return _Ridge(self.exclusive, *(x[rows] for x in arrays))
+
+    def score(self, logits: np.ndarray) -> tuple[float, np.ndarray]:
+        """The weighted log loss of these logits, and their probabilities."""
+        if self.exclusive:
+            logits = logits - logits.max(axis=1, keepdims=True)
+            proba = np.exp(logits)
+            totals = proba.sum(axis=1, keepdims=True)
+            proba /= totals
+            losses = np.log(totals[:, 0]) - np.einsum("ij,ij->i", self.y_smooth, logits)
+        else:
+            softplus = logits.clip(min=0) + np.log1p(np.exp(-np.abs(logits)))
+            proba = np.exp(logits - softplus)
+            losses = (softplus - self.y_smooth * logits).sum(axis=1)
+        return float(self.weights @ losses.astype(np.float64)), proba
+
+    def loss(self, matrix: np.ndarray) -> float:
+        """The weighted log loss under this correction."""
+        return self.score(self.logits + self.table @ matrix)[0]
+
+    def fit(self, start: np.ndarray, curvature: np.ndarray, scale: float) -> np.ndarray:
         """The MAP estimate of the correction, under a Gaussian prior with this `scale`."""
-        unit = (self.curvature * weights.mean() + scale**-2) ** -0.5  # evens out the curvature
+        inverse = 1 / (curvature + scale**-2)
 
-        def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-            matrix = point.reshape(start.shape) * unit
-            loss, gradient = self.loss(matrix, weights)
-            penalty = float(np.sum(matrix**2)) / (2 * scale**2)
-            return loss + penalty, ((gradient + matrix / scale**2) * unit).ravel()
+        def objective(matrix: np.ndarray) -> Evaluation:
+            loss, proba = self.score(self.logits + self.table @ matrix)
+            errors = (proba - self.y_smooth) * self.weights[:, None]
+            penalty = float(np.vdot(matrix, matrix)) / (2 * scale**2)
+            gradient = self.table.T @ errors + matrix / scale**2
+            return Evaluation(loss + penalty, gradient, lambda vector: vector * inverse)
 
-        return minimize(objective, (start / unit).ravel(), **_SOLVER).x.reshape(start.shape) * unit
+        return minimize(objective, start, tol=_TOL, max_calls=_MAX_PASSES)

@@ -156,8 +156,9 @@ def _calibrate_members(
 ) -> Blocks:
     """Add each member's floor to its probabilities, and apply its temperature."""
     settings = [as_type(calibration[k], members[0]) for k in ("floors", "temperatures", "offsets")]
+    settings = [each.reshape(len(kinds), -1, 1) for each in settings]  # tuning gives one per row
     if not isinstance(members, list):
-        return _calibrated(members, kinds[0], *(each[:, None, None] for each in settings))
+        return _calibrated(members, kinds[0], *settings)
     return [_calibrated(*member) for member in zip(members, kinds, *settings, strict=True)]
 
 

@@ -60,8 +60,6 @@ class CombinerModule(Part):
         self.attribute_tables = _BufferDict(pooling.attribute_tables)
         self.fill_columns = _BufferDict(pooling.fill_columns)
         self.calibration = _BufferDict(pooling.calibration or {})
-        if pooling.calibration and not self.uniform:  # else each floor would be a scalar
-            self.calibration.floors = self.calibration.floors[:, None]
 
         solver = pooling.solver
         self.barycenter: Any = solver and BarycenterModule(solver, pooling.kernels)

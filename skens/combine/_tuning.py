@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize
 from sklearn.utils import Bunch
 
 from skens._utils._memory import check_fits
 from skens._utils._typing import Array, Device
 from skens.combine._confusions import fit_confusions
+from skens.combine._lbfgs import Evaluation, Preconditioner, minimize
 from skens.combine._links import Link, dense_costs
 from skens.combine._pooling import Pooling, from_logits
 from skens.combine._table import Blocks
@@ -29,19 +29,21 @@ from skens.transport._arrays import to_numpy, to_tensor
 from skens.transport._inputs import GO_SPARSE, map_distinct
 
 # The priors' standard deviations, on a logarithmic scale. A setting of the members is the sum of a
-# shared part, which few rows pin down, and a part for each member.
+# shared part, which few rows pin down, and a part for each member. The last two are those that
+# can't be shifted row by row.
 _PRIOR_SCALES = {
     "weights": (0.0, 1.5),
     "temperatures": (0.5, 0.5),
     "floors": (2.0, 2.0),
     "offsets": (0.5, 0.5),
     "temperature": (0.7, 0.0),
-    "bias": (0.0, 0.4),
     "reg": (0.5, 0.0),
+    "bias": (0.0, 0.4),
 }
 _FLOOR = 3e-3  # the mass that is spread over a member's labels, before tuning
-_BOUND = 6.0  # in standard deviations, which keeps every trial step finite
-_STOPPING = {"maxiter": 60, "maxfun": 120, "ftol": 1e-6, "gtol": 1e-4}
+_BOUND = 6.0  # in standard deviations; settings level off past it, so that a trial stays finite
+_TOL, _MAX_PASSES = 1e-5, 120
+_REG_STEP = 1e-3  # of a finite difference, in log reg
 _GRAPH_VALUES = 2**22  # in one array of every iteration of a backward pass
 # Arrays in float64 that are held at once: of the table's size, the result's, and a dense cost's.
 _TABLES, _RESULTS, _KERNELS = 3, 6, 8
@@ -73,8 +75,9 @@ class _Batch(NamedTuple):
     weights: torch.Tensor
 
     def logits(self, settings: dict[str, torch.Tensor]) -> torch.Tensor:
-        pooling = self.fold.scale_reg(settings["reg"])._replace(calibration=settings)
-        weights = self.weights * settings["weights"]
+        calibration = {**settings, "temperature": settings["temperature"].reshape(-1, 1)}
+        pooling = self.fold.scale_reg(settings["reg"])._replace(calibration=calibration)
+        weights = self.weights * settings["weights"].t()
         return pooling.logits(self.members, weights / weights.sum(1, keepdim=True)).scores
 
 
@@ -99,8 +102,7 @@ def tune(
     with torch.inference_mode(False), torch.enable_grad():
         objective = _Objective(rows, folds, device)
         start = np.zeros(sum(objective.sizes))
-        bounds = [(-_BOUND, _BOUND)] * len(start)
-        best = minimize(objective, start, jac=True, bounds=bounds, options=_STOPPING).x
+        best = minimize(objective, start, tol=_TOL, max_calls=_MAX_PASSES)
         settings = objective.settings(torch.tensor(best, device=device))
         logits = objective.logits(settings)
     found = Bunch(**{name: to_numpy(values) for name, values in settings.items()})
@@ -122,7 +124,13 @@ def _smooth_targets(y_true: Targets, untuned: np.ndarray) -> np.ndarray:
 
 
 class _Objective:
-    """The penalised log loss and its gradient, with settings in units of their priors' scales."""
+    """The penalised log loss and its derivatives, with settings in units of their priors' scales.
+
+    The weights and temperatures nearly stand in for each other, and more so with more targets. So
+    the optimizer needs their joint curvature, which the empirical Fisher matrix estimates: the sum
+    of the outer products of the rows' gradients. The backward pass gives those as the gradient of
+    a shift of zero for each row.
+    """
 
     def __init__(self, rows: LabelledRows, folds: Sequence[Fold], device: Device) -> None:
         counts = {"temperature": 0, "reg": 0, "bias": folds[0].links[0].relation.shape[1]}
@@ -150,30 +158,77 @@ class _Objective:
             return list(map(self._to_device, values))
         return to_tensor(values).to(self.device)
 
-    def settings(self, point: torch.Tensor) -> dict[str, torch.Tensor]:
+    def settings(
+        self, point: torch.Tensor, shifts: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
+        """The settings at `point`. `shifts` move its first entries, with a column for each row."""
+        parts = _bounded(point).split(self.sizes)
+        if shifts is not None:
+            shifted = _bounded(point[: len(shifts), None] + shifts)
+            parts = shifted.split(self.sizes[:-2]) + parts[-2:]
         logs = {}
-        for name, part in zip(_PRIOR_SCALES, point.split(self.sizes), strict=True):
+        for name, part in zip(_PRIOR_SCALES, parts, strict=True):
             shared, each = _PRIOR_SCALES[name]
             logs[name] = shared * part[0] + each * part[1:] if len(part) > 1 else shared * part[0]
         logs["floors"] = logs["floors"] + math.log(_FLOOR)
         return {k: v if k in ("offsets", "bias") else v.exp() for k, v in logs.items()}
 
-    def __call__(self, values: np.ndarray) -> tuple[float, np.ndarray]:
+    def _losses(self, logits: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+        y = self._to_device(self.y_smooth[rows])
+        if self.exclusive:
+            return F.cross_entropy(logits, y, reduction="none")
+        return F.binary_cross_entropy_with_logits(logits, y, reduction="none").sum(1)
+
+    def _reg_slopes(
+        self, batch: _Batch, settings: dict[str, torch.Tensor], losses: torch.Tensor
+    ) -> torch.Tensor:
+        """Each row's derivative by `reg`. The rows share a kernel, so autograd gives only a sum."""
+        if (solver := batch.fold.pooling.solver) is None or solver.reg is None:
+            return torch.zeros_like(losses)
+        with torch.no_grad():
+            logits = batch.logits({**settings, "reg": settings["reg"] * math.exp(_REG_STEP)})
+            change = self._losses(logits, batch.fold.rows) - losses
+        return change * _PRIOR_SCALES["reg"][0] / _REG_STEP
+
+    def __call__(self, values: np.ndarray) -> Evaluation:
         point = torch.tensor(values, device=self.device, requires_grad=True)
+        size = sum(self.sizes[:-2])
         loss = float(values @ values) / 2
+        fisher, variances = np.zeros((size + 1, size + 1)), np.zeros(self.y_smooth.shape[1])
         for batch in self.batches:
-            logits, rows = batch.logits(self.settings(point)), batch.fold.rows
-            y = self._to_device(self.y_smooth[rows])
-            if self.exclusive:
-                losses = F.cross_entropy(logits, y, reduction="none")
-            else:
-                losses = F.binary_cross_entropy_with_logits(logits, y, reduction="none").sum(1)
-            part = losses @ self._to_device(self.weights[rows])
-            part.backward(inputs=[point])  # and not into a kernel that the user is learning
+            weights = self.weights[batch.fold.rows]
+            shifts = point.new_zeros((size, len(weights)), requires_grad=True)
+            logits = batch.logits(settings := self.settings(point, shifts))
+            losses = self._losses(logits, batch.fold.rows)
+            part = losses @ self._to_device(weights)
+            part.backward(inputs=[point, shifts])  # and not into a kernel that the user is learning
+            assert shifts.grad is not None
+            if not (part.isfinite() and shifts.grad.isfinite().all()):
+                return Evaluation.rejected(values)
             loss += part.item()
+            slopes = np.vstack(
+                [
+                    to_numpy(shifts.grad) / np.where(weights > 0, weights, 1),
+                    to_numpy(self._reg_slopes(batch, settings, losses)),
+                ]
+            )
+            fisher += (slopes * weights) @ slopes.T
+            proba = from_logits(to_numpy(logits), exclusive=self.exclusive)
+            variances += weights @ (proba * (1 - proba))
         assert point.grad is not None
-        gradient = to_numpy(point.grad) + values
-        if not (math.isfinite(loss) and np.isfinite(gradient).all()):
-            return 1e30, np.zeros_like(values)  # the line search backs off
-        scale = max(1.0, math.sqrt(self.weights.sum()))
-        return loss / scale, gradient / scale
+        if not (point.grad.isfinite().all() and np.isfinite(fisher).all()):
+            return Evaluation.rejected(values)
+        return Evaluation(loss, to_numpy(point.grad) + values, _preconditioner(fisher, variances))
+
+
+def _bounded(point: torch.Tensor) -> torch.Tensor:
+    inside = point.clamp(-_BOUND, _BOUND)
+    return inside + (point - inside).tanh()
+
+
+def _preconditioner(fisher: np.ndarray, variances: np.ndarray) -> Preconditioner:
+    """Invert the curvature: `fisher`, then a diagonal for the bias. The prior adds 1."""
+    eigenvalues, axes = np.linalg.eigh(fisher)
+    inverse = (axes / (1 + eigenvalues.clip(min=0))) @ axes.T
+    diagonal, size = 1 + _PRIOR_SCALES["bias"][1] ** 2 * np.r_[0, variances], len(fisher)
+    return lambda vector: np.r_[inverse @ vector[:size], vector[size:] / diagonal]

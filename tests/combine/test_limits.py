@@ -136,7 +136,7 @@ def test_ten_threads_get_the_right_results(kind, monkeypatch):
 
 
 def test_200_fits_do_not_grow_memory(monkeypatch):
-    monkeypatch.setattr("skens.combine._tuning._STOPPING", {"maxiter": 1})
+    monkeypatch.setattr("skens.combine._tuning._MAX_PASSES", 2)
     rng = np.random.default_rng(0)
     X = rng.dirichlet(np.ones(12), size=(4, 2))
     shared = SparseKernel(sparse.identity(12), floor=0.1)

@@ -54,6 +54,42 @@ def test_tuning_learns_a_systematic_confusion(y):
     assert combiner.score(X[NEW], y[NEW]) > 0.9
 
 
+def test_a_confusion_is_learned_from_fewer_rows_than_columns(y):
+    swapped = member(np.array([1, 0, 2, 3])[y], 40, 4, 1)
+    X = np.hstack([swapped, member(y, 40, 0.5, 2)])
+    combiner = GeometricCombiner(tune=True, classes=range(40)).fit(X[:60], y[:60])
+    assert combiner.score(X[NEW], y[NEW]) > 0.9
+
+
+@pytest.mark.parametrize("Combiner", TUNABLE)
+@pytest.mark.parametrize("n_labels", [5, 300])
+def test_the_passes_do_not_grow_with_the_labels(Combiner, n_labels):
+    rows_seen = []
+
+    class Counting(Combiner):
+        def pool(self, proba, weights):
+            rows_seen.append(len(proba) * getattr(proba, "requires_grad", False))
+            return super().pool(proba, weights)
+
+    y = np.random.default_rng(0).integers(n_labels, size=100)
+    X = np.hstack([softmax(2 * np.log(member(y, n_labels, 1.7, seed)), 1) for seed in range(3)])
+    tuned = Counting(tune=True, classes=range(n_labels)).fit(X, y)
+    assert sum(rows_seen) / len(y) < 20
+    losses = [
+        log_loss(y, each.transform(X), labels=range(n_labels))
+        for each in (tuned, Combiner().fit(X))
+    ]
+    assert losses[0] < losses[1]
+
+
+@pytest.mark.parametrize("weight", [1e-12, 1e12])
+def test_tuning_takes_sample_weights_of_any_size(weight, y):
+    X = np.hstack([member(y, 4, 1.5, 1), member(y[::-1], 4, 1.5, 2)])
+    combiner = GeometricCombiner(tune=True).fit(X[GIVEN], y[GIVEN], np.full(400, weight))
+    effect = combiner.weights_ / combiner.calibration_.temperatures
+    assert effect[1] / effect[0] == pytest.approx(1 if weight < 1 else 0, abs=0.2)
+
+
 def test_tuning_fits_reg_alike_for_sparse_and_dense_costs():
     rng = np.random.default_rng(0)
     y = rng.integers(140, size=120)
