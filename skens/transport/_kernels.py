@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -37,6 +39,7 @@ from skens.transport._inputs import (
 )
 
 T = TypeVar("T")
+Products: TypeAlias = tuple[Callable[[Array], Array], Callable[[Array], Array]]
 
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32), torch.float64, torch.float32)
 LOG_BLOCK = 2**18  # maximum size of a temporary array in a log-domain product
@@ -89,9 +92,9 @@ class Kernel(ABC):
         """Return the tensors behind K, which determine its device and whether gradients flow."""
         return []
 
-    def _prepared(self) -> Kernel:
-        """Return a kernel for the repeated products of one solve."""
-        return self
+    def _products(self, like: Array) -> Products:
+        """Return `apply` and `apply_transposed` for one solve, on valid operands such as `like`."""
+        return self.apply, self.apply_transposed
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape})"
@@ -145,12 +148,12 @@ class CachingKernel(Kernel):
     def _is_trainable(self) -> bool:
         return not self._for_one_solve and any(t.requires_grad for t in self._tensors())
 
-    def _prepared(self) -> Kernel:
-        if not self._is_trainable():
-            return self
-        kernel = copy.copy(self)
-        kernel._for_one_solve = True
-        return kernel
+    def _products(self, like: Array) -> Products:
+        kernel = self
+        if self._is_trainable():
+            kernel = copy.copy(self)
+            kernel._for_one_solve = True
+        return kernel.apply, kernel.apply_transposed
 
     def _cached(self, name: str, like: Array, make: Callable[[], T]) -> T:
         if self._is_trainable():
@@ -220,6 +223,12 @@ class DenseKernel(CachingKernel):
         if torch.empty(0, device=device).device != to_tensor(self._values[:0]).device:
             check_room(self.shape, self._values.dtype.itemsize, "kernel", device)
         return self._of(to_tensor(self._values).to(device), self._reg)
+
+    def _products(self, like: Array) -> Products:
+        if type(self) is not DenseKernel:  # which may override `apply`
+            return super()._products(like)
+        matrix = self._plain(like)
+        return partial(operator.matmul, matrix), partial(operator.matmul, matrix.T)
 
     def _product(self, values: Array, *, transposed: bool) -> Array:
         matrix = self._plain(values)

@@ -18,7 +18,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -66,21 +66,24 @@ class Block:
 
     def weighted_log(self, values: Array) -> Array:
         """Compute Σ w · log(values) over the members."""
-        # Without AVX-512, NumPy's log takes half of an iteration. With equal weights, take the log
-        # of the members' product instead, over as many members at a time as can't overflow.
-        if isinstance(values, np.ndarray) and self.equal_weights:
-            max_log = max(-np.log(values.min()), np.log(values.max()), 1.0)
-            if (n_factors := -np.log(finfo(values).tiny) / max_log) >= 2:
-                starts = range(0, values.shape[1], int(n_factors))
-                logs = [np.log(values[:, i : i + int(n_factors)].prod(axis=1)) for i in starts]
-                return self.weights[0, 0] * sum(logs[1:], logs[0])
+        # Logarithms would take a third to a half of an iteration. With equal weights, take that of
+        # the members' product instead, over fewer members at a time once it over- or underflows.
+        while isinstance(values, np.ndarray) and (size := self.n_factors) > 1:
+            starts = range(0, values.shape[1], size)
+            try:
+                with np.errstate(over="raise", under="raise"):
+                    products = [values[:, start : start + size].prod(axis=1) for start in starts]
+            except FloatingPointError:
+                self.n_factors = (size + 1) // 2
+            else:
+                return self.weights[0, 0] * reduce(operator.iadd, map(np.log, products))
         return self.weighted_sum(backend_of(values).log(values))
 
     @cached_property
-    def equal_weights(self) -> bool:
-        """Whether there are several members, all with the same weight on every row."""
-        several = self.weights.shape[0] > 1 and self.weights.shape[1] == 1
-        return several and bool((self.weights == self.weights[0]).all())
+    def n_factors(self) -> int:
+        """How many members share a logarithm: at first all, if they have one weight on all rows."""
+        equal = self.weights.shape[1] == 1 and (self.weights == self.weights[0]).all()
+        return len(self.weights) if equal else 1
 
 
 def take_rows(values: Array, rows: np.ndarray) -> Array:
@@ -160,14 +163,16 @@ class PlainSinkhorn(Sinkhorn):
     min_margin = 0.0
     in_place = tracks_every_step = False
 
+    def __init__(self, blocks: list[Block], exponent: Exponent, v: Sequence[Array]) -> None:
+        super().__init__(blocks, exponent, v)
+        self.products = [block.kernel._products(block.mass) for block in blocks]
+
     @classmethod
     def start(cls, blocks: list[Block], f: Exponent, *, differentiable: bool) -> PlainSinkhorn:
         """Return the state before the first iteration."""
         like = blocks[0].mass
-        blocks = [
-            Block(b.kernel._prepared(), b.mass if f is None else _power(b.mass, f), b.weights)
-            for b in blocks
-        ]
+        if f is not None:
+            blocks = [Block(b.kernel, _power(b.mass, f), b.weights) for b in blocks]
         state, limits = cls(blocks, f, _initial_v(blocks, 1.0)), finfo(like)
         size = max(max(block.kernel.shape) for block in blocks)
         # The backward pass divides by these values up to three times over.
@@ -184,20 +189,21 @@ class PlainSinkhorn(Sinkhorn):
         f, track = self.exponent, self.margin is not None and (checked or self.tracks_every_step)
         # Overwriting a divisor that isn't needed again keeps the data in the CPU cache.
         divide = _divide_in_place if self.in_place and not checked else operator.truediv
+        self.previous_v = list(self.v) if checked else []
         self.q, terms = [], []
-        for block, v in zip(self.blocks, self.v, strict=True):
-            kv = _product(block.kernel.apply, v)
+        for block, (apply, apply_transposed) in zip(self.blocks, self.products, strict=True):
+            kv = _product(apply, v := self.v.pop(0))
             if track:
                 self._track_margin(v, kv)
+            del v  # so that q reuses its memory
             u = divide(block.mass, kv if f is None else kv**f)
-            q = _product(block.kernel.apply_transposed, u)
+            q = _product(apply_transposed, u)
             if track:
                 self._track_margin(u, q)
             self.q.append(q)
             terms.append(block.weighted_log(q) if f is None else block.weighted_sum(q ** (1 - f)))
         total = sum(terms[1:], terms[0])
         self.p = backend_of(total).exp(total) if f is None else total ** (1 / (1 - f))
-        self.previous_v = self.v if checked else []
         ratios = [divide(self.p[:, None, :], q) for q in self.q]
         self.v = ratios if f is None else [ratio**f for ratio in ratios]
 

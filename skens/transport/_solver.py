@@ -27,7 +27,7 @@ from skens.transport._arrays import (
     to_numpy,
     widen,
 )
-from skens.transport._kernels import Kernel
+from skens.transport._kernels import DenseKernel, Kernel
 from skens.transport._sinkhorn import (
     Block,
     Exponent,
@@ -40,7 +40,8 @@ from skens.transport._sinkhorn import (
 Progress: TypeAlias = Callable[[int], object] | None  # called with each number of finished rows
 
 _CACHE_BYTES = 2**21  # per array of a chunk, so that an iteration stays in the CPU cache
-_DEVICE_BYTES = 2**26  # the same for a GPU, which needs few, large kernel launches
+_CORE_BYTES = 2**18  # the same for one core's own cache, which is several times faster
+_DEVICE_BYTES = 2**26  # for a GPU, which needs few, large kernel launches
 _MAX_THREADED_LABELS = 512  # with more, matrix products dominate, and BLAS threads those well
 _MAX_THREADS = 8  # with more, contention for the GIL cancels the gain
 _BALANCED_BELOW = 1e-10  # reg / reg_m; below this, the balanced limit is more accurate
@@ -152,7 +153,13 @@ class Solver:
     def _chunk_rows(self, kernels: Sequence[Kernel], like: Array, min_block_size: int) -> int:
         on_device = isinstance(like, torch.Tensor) and like.device.type != "cpu"
         row_bytes = sum(max(kernel.shape) for kernel in kernels) * like.dtype.itemsize
-        fitting = (_DEVICE_BYTES if on_device else _CACHE_BYTES) // row_bytes
+        most = _DEVICE_BYTES if on_device else _CACHE_BYTES
+        # Small chunks make more calls. Those cost too much in torch, which sparse kernels use too,
+        # and with `tol`, where the last iterations of each chunk run on a few rows.
+        dense = all(isinstance(kernel, DenseKernel) for kernel in kernels)
+        if dense and isinstance(like, np.ndarray) and self.tol is None:
+            most = min(most, _CORE_BYTES)
+        fitting = most // row_bytes
         columns = max(kernel._min_columns for kernel in kernels)
         return max(1, fitting, min(columns // min_block_size, _DEVICE_BYTES // row_bytes))
 

@@ -146,9 +146,9 @@ class SparseKernel(CachingKernel):
                 include_last_offset=True,
             )
         if transposed and len(entries.floor) > 1:
-            product = product + entries.floor.T @ x
+            product += entries.floor.T @ x
         elif self._floor.any() if self._reg is None else self._floor[0] < math.inf:
-            product = product + entries.floor * x.sum(0)
+            product += entries.floor * x.sum(0)
         return product if torch.is_tensor(values) else to_numpy(product)
 
     def _log_product(self, log_x: Array, *, transposed: bool) -> Array:

@@ -255,3 +255,29 @@ def test_bad_arguments(change, message):
 def test_reg_without_effect_warns():
     with pytest.warns(UserWarning, match="reg=0.1 has no effect"):
         barycenter(histograms(1, 2, 3), kernel=np.ones((3, 3)), reg=0.1)
+
+
+@pytest.mark.parametrize("n_members", [5, 41])
+@pytest.mark.parametrize("max_iter", [1, 6])
+def test_a_product_of_members_that_underflows_loses_no_digits(n_members, max_iter):
+    masses, kernel = histograms(300, n_members, 4, peak=0.1), np.eye(4) + 1e-12
+    masses[:, :, 0] *= 5e-9  # five of these make a subnormal float32
+    masses /= masses.sum(axis=2, keepdims=True)
+    found = barycenter(masses.astype(np.float32), kernel=kernel, max_iter=max_iter, tol=None)
+    weights = np.full(n_members, 1 / n_members)
+    for row in (0, 299):
+        expected = plain_barycenter(masses[row], [kernel] * n_members, weights, max_iter)
+        assert_allclose(found[row], expected, rtol=1e-4)
+
+
+def test_the_products_of_a_dense_kernels_subclass_are_used():
+    class Squared(DenseKernel):
+        def apply(self, v):
+            return super().apply(super().apply(v))
+
+        apply_transposed = apply
+
+    masses, kernel = histograms(3, 2, 6), np.exp(-line_cost(6) / 0.1)
+    assert_allclose(
+        barycenter(masses, kernel=Squared(kernel)), barycenter(masses, kernel=kernel @ kernel)
+    )
