@@ -1,26 +1,39 @@
-"""Time WassersteinCombiner against POT and against its matrix products, and measure scaling."""
+"""Time WassersteinCombiner against OTT-JAX and POT, and measure how combining and tuning scale.
 
+The comparison with OTT-JAX is left out unless it is installed: `pip install ott-jax`.
+"""
+
+import multiprocessing
+import os
+import sys
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import numpy as np
 import ot
 import torch
+from scipy.special import softmax
+from threadpoolctl import threadpool_limits
 
 from benchmarks.common import Table, median_times, run_module
-from skens import WassersteinCombiner
+from skens import GeometricCombiner, WassersteinCombiner
 from skens.costs import from_embeddings, from_mapping
 
 MEMBERS, REG, WORDS = 5, 0.1, 10_096
-# Number of labels, dtype, Sinkhorn iterations, samples for skens on a CPU, samples for POT.
+ITERATIONS, DEFAULT_ITERATIONS = 50, WassersteinCombiner().max_iter
+# Number of labels, dtype, samples for skens on a CPU, samples for POT.
 DENSE = [
-    (10, np.float32, 50, 20_000, 200),
-    (10, np.float64, 50, 20_000, 200),
-    (80, np.float32, 50, 5_000, 200),
-    (80, np.float64, 50, 5_000, 200),
-    (1000, np.float32, 50, 200, 5),
-    (WORDS, np.float32, 5, 100, 1),
+    (10, np.float32, 20_000, 100),
+    (10, np.float64, 10_000, 100),
+    (80, np.float32, 2_000, 100),
+    (80, np.float64, 1_000, 100),
+    (1000, np.float32, 100, 5),
 ]
+OTT_SAMPLES = {10: 8192, 80: 2048}  # by number of labels
+OTT_BATCH = 256  # samples; with 80 labels that beats one vmap over all
 
 
 def to_device(array, settings):
@@ -47,6 +60,42 @@ def points(n_labels):
     return np.random.default_rng(0).normal(size=(n_labels, 8)).astype(np.float32)
 
 
+def dense_cost(n_labels, dtype=np.float32):
+    return from_embeddings(points(n_labels), n_neighbors=None).to_numpy().astype(dtype)
+
+
+def label_map(n_labels, group_size):
+    """Return costs under which all members but the last predict groups of labels."""
+    groups = np.arange(n_labels).reshape(-1, group_size)
+    return [from_mapping(dict(enumerate(groups.tolist())))] * (MEMBERS - 1) + [None]
+
+
+def with_ott(proba, cost, n_iter):
+    """Return compiled functions that solve all samples at once, and in batches."""
+    import jax
+    from ott.geometry.geometry import Geometry
+    from ott.problems.linear.barycenter_problem import FixedBarycenterProblem
+    from ott.solvers.linear.discrete_barycenter import FixedBarycenter
+
+    # Its fastest settings: products instead of the log domain, and a fixed number of iterations,
+    # which spares it the stopping test. It starts from v = 1, as skens does.
+    geometry = Geometry(kernel_matrix=jax.numpy.exp(-cost / REG), epsilon=REG)
+    solver = FixedBarycenter(
+        lse_mode=False, min_iterations=n_iter, max_iterations=n_iter, inner_iterations=n_iter
+    )
+
+    def solve(members):
+        problem = FixedBarycenterProblem(geometry, members)
+        return solver(problem, jax.numpy.zeros_like(members)).histogram
+
+    def compiled(function):
+        function, samples = jax.jit(function), jax.numpy.asarray(proba)
+        return lambda: function(samples).block_until_ready()
+
+    in_batches = partial(jax.lax.map, solve, batch_size=OTT_BATCH)
+    return {"at once": compiled(jax.vmap(solve)), "in batches": compiled(in_batches)}
+
+
 def with_pot(proba, cost, n_iter):
     # POT's fastest method. With stopThr=0 it runs numItermax iterations, plus one before its loop.
     options = {"numItermax": n_iter - 1, "stopThr": 0, "warn": False}
@@ -67,49 +116,82 @@ def check(found, expected):
         raise SystemExit(f"The results differ, with a relative error of {difference:.1e}.")
 
 
-def against_pot(settings):
+def time_ott(settings):
+    """Return the seconds per sample of skens and OTT-JAX, by number of labels and iterations."""
+    # XLA has no setting for its number of threads, so this process keeps to one core.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    threadpool_limits(1)
+    times = {}
+    for n_iter in (ITERATIONS, DEFAULT_ITERATIONS):
+        for n_labels, n_rows in OTT_SAMPLES.items():
+            n_rows //= 4 if settings.quick else 1
+            cost, proba = dense_cost(n_labels), distributions((n_rows, MEMBERS, n_labels), settings)
+            combiner = WassersteinCombiner(cost=cost, reg=REG, max_iter=n_iter).fit(proba[:2])
+            peers, ours = with_ott(proba, cost, n_iter), partial(combiner.transform, proba)
+            for peer in peers.values():
+                check(ours(), np.asarray(peer()))
+            seconds = median_times({"skens": ours, **peers}, 1 if settings.quick else 5)
+            times[n_labels, n_iter] = seconds.pop("skens") / n_rows, min(seconds.values()) / n_rows
+    return times
+
+
+def against_ott(settings):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        times = process.submit(time_ott, settings).result()
     rows, ratios = [], {}
-    for n_labels, dtype, n_iter, n_rows, n_pot in DENSE[:-1] if settings.quick else DENSE:
-        n_rows, n_pot = (
-            scaled(n_rows, settings),
-            n_pot if settings.device == "cpu" else 1 + n_pot // 10,
-        )
-        cost = from_embeddings(points(n_labels), n_neighbors=None).to_numpy().astype(dtype)
+    for (n_labels, n_iter), (ours, theirs) in times.items():
+        cells = (f"{1e6 * ours:,.1f}", f"{1e6 * theirs:,.1f}", f"{theirs / ours:.1f}")
+        rows.append([str(n_labels), str(n_iter), *cells])
+        if n_iter == ITERATIONS:
+            ratios[f"A barycenter over {n_labels} labels, against OTT-JAX"] = theirs / ours
+    note = (
+        "`WassersteinCombiner.transform` against `FixedBarycenter` under `jit(vmap)` (OTT-JAX "
+        f"{version('ott-jax')}, JAX {version('jax')}), both on one core, with {MEMBERS} members, "
+        "float32 and the same number of Sinkhorn iterations. The results agree. OTT-JAX runs with "
+        f"`lse_mode=False` and no stopping test, on all samples at once or {OTT_BATCH} at a time, "
+        "whichever is faster, and its compilation is not counted. skens's time includes checking "
+        "the input, and the result for underflow."
+    )
+    columns = ["Labels", "Iterations", "skens, µs/sample", "OTT-JAX, µs/sample", "Speed-up"]
+    return Table("Against OTT-JAX", note, columns, rows, ratios)
+
+
+def against_products(settings):
+    on_cpu, rows = settings.device == "cpu", []
+    for n_labels, dtype, n_rows, n_pot in DENSE:
+        n_rows, cost = scaled(n_rows, settings), dense_cost(n_labels, dtype)
         proba = distributions((n_rows, MEMBERS, n_labels), settings, dtype)
-        combiner = WassersteinCombiner(cost=cost, reg=REG, max_iter=n_iter).fit(proba[:2])
-        pot = partial(with_pot, proba[:n_pot], to_device(cost, settings), n_iter)
+        combiner = WassersteinCombiner(cost=cost, reg=REG, max_iter=ITERATIONS).fit(proba[:2])
+        pot = partial(with_pot, as_array(proba[:n_pot]), cost, ITERATIONS)
         check(combiner.transform(proba[:n_pot]), pot())
         columns = distributions((n_labels, n_rows * MEMBERS), settings, dtype)
         actions = {
             "skens": partial(combiner.transform, proba),
-            "POT": pot,
-            "products": matmuls_only(to_device(np.exp(-cost), settings), columns, n_iter),
+            "products": matmuls_only(to_device(np.exp(-cost), settings), columns, ITERATIONS),
         }
-        n_runs = 1 if settings.quick else 3 if n_labels == WORDS else 7
-        seconds = median_times(actions, n_runs, settings.device)
-        ours, theirs = seconds["skens"] / n_rows, seconds["POT"] / n_pot
-        matmul_fraction = seconds["products"] / seconds["skens"]
-        rows.append(
-            [
-                *(f"{n_labels:,}", np.dtype(dtype).name, str(n_iter), f"{n_rows:,}"),
-                *(f"{1e6 * ours:,.2f}", f"{1e6 * theirs:,.0f}", f"{theirs / ours:,.1f}"),
-                f"{matmul_fraction:.0%}" if n_labels >= 1000 else "",
-            ]
-        )
-        if dtype is np.float32:
-            ratios[f"Barycenter, {n_labels:,} labels"] = theirs / ours
+        if on_cpu:  # on a GPU, a loop over samples would time nothing but kernel launches
+            actions["POT"] = pot
+        seconds = median_times(actions, 1 if settings.quick else 3, settings.device)
+        row = [f"{n_labels:,}", np.dtype(dtype).name, f"{n_rows:,}"]
+        row.append(f"{1e6 * seconds['skens'] / n_rows:,.2f}")
+        row.append(f"{seconds['products'] / seconds['skens']:.0%}" if n_labels >= 1000 else "")
+        rows.append([*row, f"{1e6 * seconds['POT'] / n_pot:,.0f}"] if on_cpu else row)
     note = (
-        "`WassersteinCombiner.transform` against calling `ot.bregman.barycenter` for each sample, "
-        f"with {MEMBERS} members and the same number of Sinkhorn iterations. Times are medians of "
-        "several runs. On a GPU, the inputs of both are already on the device. The last column is "
-        "the time of the matrix products alone, as a percentage of skens's time."
+        f"`WassersteinCombiner.transform` with {MEMBERS} members and {ITERATIONS} Sinkhorn "
+        "iterations. The time of the matrix products alone is given as a percentage of skens's."
     )
-    columns = ["Labels", "dtype", "Iterations", "Samples", "skens, µs/sample", "POT, µs/sample"]
-    return Table("A dense cost", note, [*columns, "Speed-up", "Matrix products"], rows, ratios)
+    columns = ["Labels", "dtype", "Samples", "skens, µs/sample", "Matrix products"]
+    if on_cpu:
+        note += " POT's `ot.bregman.barycenter` solves one sample per call."
+        columns.append("POT, µs/sample")
+    else:
+        note += " The input is already on the device."
+    return Table("A dense cost", note, columns, rows, {})
 
 
 def sparse_cost(settings):
-    n_labels, n_rows = 3000 if settings.quick else WORDS, scaled(100, settings)
+    n_labels, n_rows = 3000 if settings.quick else WORDS, scaled(32, settings)
     cost = from_embeddings(points(n_labels), n_neighbors=64)
     proba = distributions((n_rows, MEMBERS, n_labels), settings)
     dense = cost.to_numpy().astype(np.float32)
@@ -150,22 +232,20 @@ def extra_memory(action, settings):
 
 
 def growth(settings):
-    many = 10_000 if settings.quick else 100_000
-    cases = [(n, members, 100, "default") for n, members in [(many, 5), (10 * many, 5), (many, 50)]]
+    few, many = scaled(5_000, settings), 10_000 if settings.quick else 100_000
+    cases = [(n, members, 100, "default") for n, members in [(few, 5), (10 * few, 5), (few, 50)]]
     cases += [(50, 5, n, kind) for kind in ("default", "label map") for n in (many // 10, many)]
     rows = []
     for n_rows, n_members, n_labels, kind in cases:
         cost, sizes = None, [n_labels] * n_members
         if kind == "label map":
-            mapping = from_mapping({g: range(10 * g, 10 * g + 10) for g in range(n_labels // 10)})
-            cost, sizes = [mapping] * (n_members - 1) + [None], [n_labels // 10] * (n_members - 1)
-            sizes.append(n_labels)
+            cost, sizes = label_map(n_labels, 10), [n_labels // 10] * (n_members - 1) + [n_labels]
         blocks = [as_array(distributions((min(n_rows, 1000), size), settings)) for size in sizes]
         X = np.hstack([np.roll(block, index, axis=0) for index, block in enumerate(blocks)])
         X = to_device(np.tile(X, (n_rows // len(X), 1)), settings)
         action = partial(WassersteinCombiner(cost=cost).fit_transform, X)
         memory = extra_memory(action, settings)
-        n_runs = 1 if n_rows * n_members > 10**6 else 3
+        n_runs = 1 if settings.quick else 3
         seconds = median_times({"": action}, n_runs, settings.device)[""]
         sizes = (f"{count:,}" for count in (n_rows, n_members, n_labels))
         rows.append(
@@ -181,8 +261,56 @@ def growth(settings):
     return Table("Time and memory by problem size", note, columns, rows, {})
 
 
+def predictions(n_rows, n_labels, group_size):
+    """Return a table and its labels. The members share errors, and differ in skill and confidence.
+
+    All but the last predict groups of `group_size` labels.
+    """
+    rng = np.random.default_rng(0)
+    y, shared = rng.integers(n_labels, size=n_rows), rng.normal(size=(n_rows, n_labels))
+    members = []
+    for index in range(MEMBERS):
+        logits = 0.8 * shared + 0.6 * rng.normal(size=shared.shape)
+        logits[np.arange(n_rows), y] += np.sqrt(2 * np.log(n_labels)) * (1 - 0.08 * index)
+        members.append(softmax(logits * (1.5 + 0.5 * index), axis=1))
+    groups = [proba.reshape(n_rows, -1, group_size).sum(axis=2) for proba in members[:-1]]
+    return np.hstack([*groups, members[-1]]), y
+
+
+def tuning(settings):
+    n_rows, sizes = 60 if settings.quick else 300, (10, 100, 1000)
+    barycenter = partial(WassersteinCombiner, device=settings.device)
+    cases = {"barycenter, default cost": (barycenter, 1), "barycenter, label map": (barycenter, 5)}
+    if settings.device == "cpu":
+        cases["geometric mean"] = (GeometricCombiner, 1)
+    rows = []
+    for name, (make, group_size) in cases.items():
+        actions = {}
+        for n_labels in sizes:
+            cost = label_map(n_labels, group_size) if group_size > 1 else None
+            combiner = make(cost=cost, classes=range(n_labels), tune=True)
+            actions[n_labels] = partial(combiner.fit, *predictions(n_rows, n_labels, group_size))
+        actions[sizes[0]]()  # the first backward pass of a process is slow
+        times = np.array([*median_times(actions, 1, settings.device).values()])
+        factor = max(times[1:] / times[:-1])
+        rows.append([name, *(f"{seconds:.2f}" for seconds in times), f"{factor:.1f}"])
+    note = (
+        f"Seconds for one `fit` with `tune=True`, on {n_rows} samples of {MEMBERS} members. With "
+        "the label map, all members but one predict a fifth as many labels. The last column is "
+        "the largest factor by which ten times the labels multiply the time."
+    )
+    columns = ["Combiner", *(f"{n_labels:,} labels" for n_labels in sizes), "Growth"]
+    return Table("Tuning by number of labels", note, columns, rows, {})
+
+
 def measure(settings):
-    return [against_pot(settings), sparse_cost(settings), growth(settings)]
+    benchmarks = [against_products, sparse_cost, growth, tuning]
+    if settings.device == "cpu":
+        if find_spec("ott") and hasattr(os, "sched_setaffinity"):
+            benchmarks.insert(0, against_ott)
+        else:
+            print("Skipping OTT-JAX, which needs Linux and `pip install ott-jax`.", file=sys.stderr)
+    return [benchmark(settings) for benchmark in benchmarks]
 
 
 if __name__ == "__main__":
