@@ -321,7 +321,11 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
 
     def _torch_steps(self, method: str) -> list[torch.nn.Module]:
         """Modules that compute `transform`, or `predict_proba` if `method` is "predict"."""
-        return [combiner_module(self, probabilities=method == "predict")]
+        base, probabilities = BaseCombiner, method == "predict"
+        reading = (base._checked, base._reader, base._collect)
+        scoring = (base.transform, base._transform, base._probabilities)
+        replaced = (*scoring, *reading, *[base.predict_proba] * probabilities)
+        return [combiner_module(self, replaced, probabilities=probabilities)]
 
     def _checked(self, X: MatrixLike | torch.Tensor) -> Array:
         """`X` as a matrix, after checking its shape and column names against `fit`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,17 @@ from skens.combine._pooling import Pooling
 from skens.combine._table import Blocks, read_masked
 from skens.transport._inputs import distinct
 
-_NOT_EXPORTED = ("transform", "_transform", "_probabilities", "_checked", "_reader", "_collect")
 _FIX = "Make the change in pool, with operators and POT's backend (ot.backend) only"
 
 
-def combiner_module(combiner: BaseEstimator, *, probabilities: bool) -> CombinerModule:
-    """A module for `predict_proba`, or else for `transform`. A subclass is tried on random rows."""
-    check_not_overridden(combiner, [*_NOT_EXPORTED, *["predict_proba"] * probabilities], _FIX)
+def combiner_module(
+    combiner: BaseEstimator, replaced: Iterable[Callable[..., object]], *, probabilities: bool
+) -> CombinerModule:
+    """A module for `predict_proba`, or else for `transform`. A subclass is tried on random rows.
+
+    The module stands in for the `replaced` methods, so a subclass must not override them.
+    """
+    check_not_overridden(combiner, [method.__name__ for method in replaced], _FIX)
     module = CombinerModule(combiner, probabilities=probabilities)
     if _is_builtin(combiner):
         return module
