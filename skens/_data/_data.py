@@ -17,7 +17,7 @@ from torch.utils.data import Dataset, Subset
 from skens._data._columns import warn_of_id_or_target_columns, warn_of_similar_labels
 from skens._data._inputs import Inputs, unwrap
 from skens._table._encoder import TableEncoder
-from skens._utils._checks import first_line, preview
+from skens._utils._checks import check_row_weights, first_line, preview
 from skens._utils._seeds import seeded
 from skens._utils._typing import ArrayLike, InputLike
 
@@ -98,9 +98,9 @@ class Data:
                 f"class_weight={class_weight!r} is not valid. Set it to 'balanced' or a dict from "
                 "label to weight; for multi-label y, to 'balanced' or a list of such dicts."
             )
-        weights = _checked_weights("class_weight", factors, len(self))
+        weights = check_row_weights("class_weight", factors, len(self))
         if self.weights is not None:
-            weights = _checked_weights("class_weight", self.weights * weights, len(self))
+            weights = check_row_weights("class_weight", self.weights * weights, len(self))
         return replace(self, weights=weights)
 
 
@@ -150,7 +150,8 @@ def read_data(
         )
     data = _classification(inputs, y, classes) if classify else _regression(inputs, y)
     if sample_weight is not None:
-        data = replace(data, weights=_checked_weights("sample_weight", sample_weight, len(y)))
+        given = np.full(len(y), sample_weight) if np.isscalar(sample_weight) else sample_weight
+        data = replace(data, weights=check_row_weights("sample_weight", np.asarray(given), len(y)))
     return data if groups is None else replace(data, groups=_checked_groups(groups, len(y)))
 
 
@@ -204,24 +205,6 @@ def _checked_groups(groups: ArrayLike, n_rows: int) -> np.ndarray:
             "row a group, all of one type."
         )
     return groups
-
-
-def _checked_weights(name: str, weights: ArrayLike, n_rows: int) -> np.ndarray:
-    weights = np.full(n_rows, weights) if np.isscalar(weights) else np.asarray(weights)
-    if weights.shape != (n_rows,):
-        raise ValueError(
-            f"{name} has shape {weights.shape}, but X has {n_rows} rows. Give one weight per row."
-        )
-    try:
-        weights = weights.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} gives the weights {preview(weights)}. Give numbers.") from error
-    if not ((weights >= 0) & (weights < np.inf)).all() or not weights.any():
-        raise ValueError(
-            f"{name} gives weights from {weights.min()} to {weights.max()}. Give finite weights "
-            "that are not negative and not all zero."
-        )
-    return weights
 
 
 def has_targets(dataset: Dataset) -> bool:

@@ -115,6 +115,24 @@ def preview(labels: Iterable[object], most: int = 6) -> str:
     return f"[{shown}{', ...' if len(labels) > most else ''}]"
 
 
+def check_row_weights(name: str, weights: np.ndarray, n_rows: int) -> np.ndarray:
+    """Return `weights` in float64. Require one per row, finite, not negative and not all zero."""
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"{name} has shape {weights.shape}, but X has {n_rows} rows. Give one weight per row."
+        )
+    try:
+        weights = weights.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} gives the weights {preview(weights)}. Give numbers.") from error
+    if not ((weights >= 0) & (weights < np.inf)).all() or not weights.any():
+        raise ValueError(
+            f"{name} gives weights from {weights.min()} to {weights.max()}. Give finite weights "
+            "that are not negative and not all zero."
+        )
+    return weights
+
+
 def fresh_fit(fit: Method) -> Method:
     """Decorate `fit` to drop the fitted attributes first, and to restore them if it fails."""
 

@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
+from skens._utils._checks import check_row_weights
 from skens._utils._typing import Array, ArrayLike
 from skens._utils._warnings import warn
 from skens.combine import _labels
@@ -118,7 +119,11 @@ def read_targets(
             f"X has {len(table.values)} rows, but y has {len(y)}. Give a label per row.{axes}"
         )
     unnamed = y.ndim == 1 or names == list(range(y.shape[1]))
-    return Targets(y, _checked_weights(sample_weight, len(y)), None if unnamed else names)
+    weights = np.ones(len(y))
+    if sample_weight is not None:
+        given = to_numpy(as_numbers("sample_weight", sample_weight))
+        weights = check_row_weights("sample_weight", given, len(y))
+    return Targets(y, weights, None if unnamed else names)
 
 
 def _check_labels(y: object) -> None:
@@ -148,20 +153,3 @@ def warn_if_reordered(X: object, y: object) -> None:
             "y has the index of X in another order, but rows are matched by position. Give "
             "y.loc[X.index]; or y.to_numpy(), if the positions are right."
         )
-
-
-def _checked_weights(sample_weight: ArrayLike | None, n_rows: int) -> np.ndarray:
-    if sample_weight is None:
-        return np.ones(n_rows)
-    weights = to_numpy(as_numbers("sample_weight", sample_weight)).astype(np.float64)
-    if weights.shape != (n_rows,):
-        raise ValueError(
-            f"sample_weight has shape {weights.shape}, but X has {n_rows} rows. "
-            "Give one weight per row."
-        )
-    if not (((weights >= 0) & (weights < np.inf)).all() and weights.any()):
-        raise ValueError(
-            f"sample_weight ranges from {weights.min()} to {weights.max()}. Give finite weights "
-            "that are not negative, and not all zero."
-        )
-    return weights
