@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from skens._stack import _attention, _recurrent  # noqa: F401  (they register their rules)
+from skens._stack import _attention  # noqa: F401  (it registers its rules)
 from skens._stack._program import NotStackableError, Operation, Program, Value
+from skens._stack._recurrent import scattered_weights
 from skens._stack._rules import (
     LIGHT,
     RESHAPES,
@@ -40,6 +41,7 @@ class Executor:
 
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._mixes_devices = len({each.device for each in program.placeholders}) > 1
         self._segments: list[tuple[_Way, list[Operation], int]] = []  # each with its end
         for end, operation in enumerate(program.operations, 1):
             in_vmap = bool(self._segments) and self._segments[-1][0] is _Way.VMAP
@@ -108,9 +110,17 @@ class Executor:
             raise NotStackableError(f"the module fails in a stack ({first_line(error)})") from error
         return [values[index] for index in self._program.outputs]
 
+    def _bind(self, operation: Operation, values: Values, n_members: int = 0) -> tuple[Any, Any]:
+        """The arguments. A scalar may be on the CPU, but not once it has a member axis."""
+        if self._mixes_devices and (results := operation.outputs + operation.writes):
+            examples = self._program.placeholders
+            scalars = (index for index in operation.reads if not examples[index].ndim)
+            values = values | {i: values[i].to(examples[results[0]].device) for i in scalars}
+        return operation.bind(values, n_members)
+
     def _by_rule(self, operation: Operation, values: Values) -> bool:
         """Run an operation, unless its rule declines."""
-        args, kwargs = operation.bind(values, n_members=len(values[operation.reads[0]]))
+        args, kwargs = self._bind(operation, values, n_members=len(values[operation.reads[0]]))
         with torch.set_grad_enabled(operation.grad_enabled):
             if operation.function in RESHAPES:
                 result = args[0].reshape(len(args[0]), *self._example(operation).shape)
@@ -142,7 +152,7 @@ class Executor:
                 f"the module writes to the result of {operation.function.__name__}"
             )
         # The parts from `unbind` have the faster backward pass, but can't be changed in place.
-        with torch.set_grad_enabled(operation.grad_enabled):
+        with torch.set_grad_enabled(operation.grad_enabled), scattered_weights(operation.function):
             parts = {
                 i: values[i] if operation.writes else values[i].unbind() for i in operation.reads
             }
@@ -153,7 +163,7 @@ class Executor:
                 values[index] = torch.stack([local[index] for local in members])
 
     def _for_one_member(self, operation: Operation, values: Values) -> None:
-        args, kwargs = operation.bind(values)
+        args, kwargs = self._bind(operation, values)
         with torch.set_grad_enabled(operation.grad_enabled):
             if self._is_reshape(operation):
                 result = args[0].reshape(self._example(operation).shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +25,7 @@ from skens._stack._program import (
     value_at,
     view_bases,
 )
+from skens._stack._recurrent import scattered_weights
 from skens._stack._state import IMMUTABLE, ModuleState
 from skens._utils._checks import first_line
 
@@ -158,6 +158,10 @@ class Recording(TorchFunctionMode):
                 "the module makes a packed sequence, whose shape differs by member; pad the "
                 "sequences, and pick each one's last output by its length"
             )
+        if func in (torch.multinomial, Tensor.multinomial):  # on zeros it would break CUDA for good
+            raise NotStackableError(
+                "the module draws with multinomial; use F.gumbel_softmax with hard=True instead"
+            )
         if autocast_state() != self._autocast:
             raise NotStackableError("the module's forward switches autocast")
         arguments = tuple(map(self._encode, args)), kwargs and self._encode(kwargs)
@@ -227,8 +231,8 @@ class Recording(TorchFunctionMode):
         args, kwargs = map_arguments(resolve, (operation.args, operation.kwargs))
         args, kwargs = operation._replace(args=args, kwargs=kwargs).bind(values)
         device = self.inputs[0].device
-        with torch.random.fork_rng([device] * (device.type == "cuda")), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
+        gpus = [device] * (device.type == "cuda")
+        with torch.random.fork_rng(gpus), scattered_weights(operation.function):
             return clones, operation.function(*args, **kwargs)
 
     def _new_node(

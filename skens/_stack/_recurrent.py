@@ -7,9 +7,11 @@ since autograd's bookkeeping for a dozen small operations per time step would do
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -199,7 +201,7 @@ class _Layer(torch.autograd.Function):
 
 def _recurrent(cell: type[_Cell], x: Tensor, states: Any, weights: Any, *options: Any) -> Any:
     """Takes the arguments of `torch.lstm`. The two directions run as twice as many members."""
-    if not isinstance(weights, list | tuple) or torch.is_autocast_enabled(x.device.type):
+    if not isinstance(weights, list | tuple) or _is_mixed(x.device.type):
         return NotImplemented  # a packed sequence, or mixed precision
     has_biases, n_layers, p, training, bidirectional, batch_first = options
     n_directions, n_weights = 1 + bidirectional, 4 if has_biases else 2
@@ -235,12 +237,25 @@ def _recurrent(cell: type[_Cell], x: Tensor, states: Any, weights: Any, *options
     ]
 
 
+def _is_mixed(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
 def _with_bias(weight: Tensor, bias: Tensor | None) -> Tensor:
     column = weight.new_zeros(*weight.shape[:2], 1) if bias is None else bias.unsqueeze(2)
     return torch.cat([weight, column], 2)
 
 
-RULES[torch.rnn_tanh] = functools.partial(_recurrent, _Tanh)
-RULES[torch.rnn_relu] = functools.partial(_recurrent, _ReLU)
-RULES[torch.gru] = functools.partial(_recurrent, _GRU)
-RULES[torch.lstm] = functools.partial(_recurrent, _LSTM)
+@contextlib.contextmanager
+def scattered_weights(function: Callable[..., object]) -> Iterator[None]:
+    """Silence cuDNN's advice to flatten a recurrent layer's weights, which are a stack's here."""
+    if function not in _CELLS:
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single")
+        yield
+
+
+_CELLS = {torch.rnn_tanh: _Tanh, torch.rnn_relu: _ReLU, torch.gru: _GRU, torch.lstm: _LSTM}
+RULES.update({function: functools.partial(_recurrent, cell) for function, cell in _CELLS.items()})
