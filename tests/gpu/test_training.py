@@ -2,13 +2,14 @@
 
 import gc
 import random
+import signal
 import warnings
 
 import numpy as np
 import pytest
 import torch
 from scipy import sparse
-from skorch.callbacks import EarlyStopping, GradientNormClipping, LRScheduler
+from skorch.callbacks import EarlyStopping, EpochScoring, GradientNormClipping, LRScheduler
 from skorch.dataset import ValidSplit
 from torch import nn, optim
 
@@ -17,6 +18,7 @@ from skens._data import _inputs
 from skens._training import _lockstep, _memory
 from skens._training._optimizer import ELEMENTWISE
 from tests.helpers import Net, Net64, batch_norm, classifier, needs_gpu, regressor, weights_of
+from tests.training.layers import PLAIN, SEQUENCES
 from tests.training.test_chain import CHAINS
 from tests.training.test_equivalence import (
     SETTINGS,
@@ -27,9 +29,13 @@ from tests.training.test_equivalence import (
     Pictures,
     Tied,
     Tokens,
+    assert_same_net,
     both_paths,
     kernel_for_pictures,
 )
+from tests.training.test_graphs import around
+from tests.training.test_member_settings import SETTINGS as MEMBER_SETTINGS
+from tests.training.test_member_settings import listed
 
 pytestmark = needs_gpu
 
@@ -53,8 +59,8 @@ def no_waiting(monkeypatch):
 
     def watched(self, training):
         for batch in batches(self, training):
-            set_mode("error")
             yield batch
+            set_mode("error")
         set_mode("default")
 
     batches = _lockstep.LockstepEngine._batches
@@ -77,6 +83,33 @@ def test_modules(blobs, replays, module):
     both_paths(net, *blobs, device="cuda")
     assert len(set(replays)) == 3  # a full batch, the last one, and the validation batch
     assert len(replays) == 6 * 4 - 3
+
+
+@pytest.mark.parametrize("name", [*PLAIN, *SEQUENCES, "own slope", "an assertion"])
+def test_layers(blobs, replays, name):
+    both_paths(around(name), *blobs, device="cuda", atol=1e-7)
+    if name in ("skip", "layer norm", "GRU", "LSTM", "encoder", "own slope", "an assertion"):
+        assert bool(replays) == (name != "an assertion")
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("name", ["GRU", "LSTM with dropout", "encoder with dropout"])
+def test_sequences_in_float32_and_bfloat16(blobs, name, mixed):
+    """These types run other kernels than float64 does, such as those of fused attention."""
+    net = classifier(lambda: around(name).module().float(), max_epochs=10)
+    options = {"vectorize": True, "mixed_precision": mixed, "device": "cuda", "random_state": 0}
+    assert skens.VotingClassifier(net, 3, **options).fit(*blobs).score(*blobs) > 0.8
+
+
+@pytest.mark.parametrize("name", ["lr", "optimizer__weight_decay", "callbacks"])
+def test_settings_per_member(blobs, no_waiting, replays, name):
+    nets = [classifier(Net64, **{name: value}) for value in MEMBER_SETTINGS[name]]
+    stacked, looped = (
+        listed(nets, vectorize=flag, device="cuda").fit(*blobs) for flag in (True, False)
+    )
+    assert replays
+    for one, other in zip(stacked.estimators_, looped.estimators_, strict=True):
+        assert_same_net(one, other, atol=1e-7)
 
 
 @pytest.mark.parametrize("optimizer", ELEMENTWISE)
@@ -119,6 +152,7 @@ QUIET = {
     "the default regressor": skens.VotingRegressor,
     "soft trees": lambda: skens.VotingClassifier(skens.nets.SoftTree),
     "fusion": skens.FusionClassifier,
+    "soft boosting": skens.SoftGradientBoostingClassifier,
     "adversarial": skens.AdversarialTrainingClassifier,
 }
 
@@ -131,6 +165,12 @@ def test_the_host_never_waits_inside_a_pass(blobs, no_waiting, replays, name):
     assert ensemble.vectorized_
     assert replays
     assert ensemble.score(X, y) > 0.8
+
+
+@pytest.mark.parametrize("cls", [skens.GradientBoostingClassifier, skens.GradientBoostingRegressor])
+def test_gradient_boosting_never_waits_inside_a_pass(blobs, no_waiting, stack_sizes, cls):
+    assert cls(n_estimators=3, device="cuda", random_state=0).fit(*blobs).score(*blobs) > 0.7
+    assert stack_sizes == [1, 1, 1]
 
 
 def test_the_watch_on_waits_can_fail(blobs, no_waiting):
@@ -210,9 +250,11 @@ def test_mixed_precision_stays_near_float32(blobs, replays, module, vectorize):
 
 
 def test_convolutions_are_grouped_by_vmap(monkeypatch):
+    kernel, X = kernel_for_pictures("cuda"), torch.randn(2, 7, 3, 16, 16, device="cuda")
+    kernel(X)  # the first call also tries which operations vmap can run
     calls, vmap = [], torch.vmap
     monkeypatch.setattr(torch, "vmap", lambda *a, **k: (calls.append(1), vmap(*a, **k))[1])
-    kernel_for_pictures("cuda")(torch.randn(2, 7, 3, 16, 16, device="cuda"))
+    kernel(X)
     assert len(calls) == 2
 
 
@@ -223,6 +265,26 @@ def test_stacks_fit_the_free_memory(blobs, monkeypatch, stack_sizes, free):
     skens.VotingClassifier(classifier(Net64), 12, device="cuda").fit(*blobs)
     count = len(stack_sizes)
     assert count == 1 if free is None else 1 < count < 12
+
+
+@pytest.mark.filterwarnings("ignore:.*only partly trained")
+def test_an_interrupted_fit_can_be_collected_during_the_next(blobs):
+    def fit(score):
+        net = classifier(callbacks=[EpochScoring(score, on_train=True, name="score")])
+        return skens.VotingClassifier(net, 2, device="cuda", random_state=0).fit(*blobs)
+
+    def collect(net, X, y):
+        tracebacks.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+        return 0
+
+    expected = fit(lambda net, X, y: 0)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fit(lambda net, X, y: signal.raise_signal(signal.SIGINT))
+    tracebacks = [caught]
+    del caught
+    assert torch.equal(*(weights_of(each.estimators_[1]) for each in (fit(collect), expected)))
 
 
 def test_fits_leave_no_memory_behind(blobs):
