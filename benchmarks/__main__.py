@@ -16,7 +16,7 @@ def command(module, settings):
     options = {
         "--quick": settings.quick,
         "--data DIR": settings.data,
-        "--fashion DIR": settings.fashion and module == "training",
+        "--fashion DIR": settings.fashion and module in ("training", "loading"),
         f"--device {settings.device}": settings.device != "cpu",
     }
     return " ".join(["python -m benchmarks --only", module, *filter(options.get, options)])

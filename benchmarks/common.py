@@ -42,12 +42,15 @@ class Table(NamedTuple):
     ratios: dict[str, float]  # speed-ups for the summary, by "WORK, against PEER"
 
 
-def markdown(table, level=3):
+def markdown_rows(columns, rows):
+    head, *body = ("| " + " | ".join(map(str, row)) + " |" for row in (columns, *rows))
+    return "\n".join([head, "|" + "---|" * len(columns), *body, ""])
+
+
+def markdown(table):
     """Format a table as Markdown, with its title and note."""
-    head, *body = ("| " + " | ".join(map(str, row)) + " |" for row in (table.columns, *table.rows))
-    rule = "|" + "---|" * len(table.columns)
     note = textwrap.fill(table.note, 100, break_long_words=False, break_on_hyphens=False)
-    return "\n".join([f"{'#' * level} {table.title}", "", note, "", head, rule, *body, ""])
+    return "\n\n".join([f"### {table.title}", note, markdown_rows(table.columns, table.rows)])
 
 
 def _device(name):

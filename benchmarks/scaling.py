@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 import skens
-from benchmarks.common import SmallNet, Table, letter_or_synthetic, median_times, run_module
+from benchmarks.common import Table, letter_or_synthetic, median_times, run_module
+from benchmarks.networks import SmallNet
 
 MEMBERS, EPOCHS = 8, 2
 DEPENDENCIES = "joblib, numpy, ot, scipy, sklearn, skorch, threadpoolctl, torch"

@@ -9,8 +9,6 @@ from skorch import NeuralNetClassifier
 
 import skens
 from benchmarks.common import (
-    LeNet,
-    SmallNet,
     arguments,
     describe_machine,
     fast_loader,
@@ -21,6 +19,7 @@ from benchmarks.common import (
     row,
     timed,
 )
+from benchmarks.networks import LeNet, SmallNet
 
 MEMBERS, BATCH, LR, EPSILON = 5, 128, 0.003, 0.03
 # For each strategy: skens's parameters, and the equivalent arguments of torchensemble's fit.

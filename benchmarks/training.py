@@ -100,7 +100,11 @@ WORKLOADS |= {
     "lstm-10x": WORKLOADS["lstm"].larger(128, 20),
     "transformer-10x": WORKLOADS["transformer"].larger(108, 10, members=4),
 }
-GPU_ONLY = ("hundred",)
+# On a GPU the larger networks are left out, to keep the run within four minutes.
+BY_DEFAULT = {
+    "cpu": [name for name in WORKLOADS if name != "hundred"],
+    "cuda": [name for name in WORKLOADS if not name.endswith("-10x")],
+}
 
 
 @functools.cache
@@ -236,10 +240,8 @@ def table(title, note, results, ratios):
 
 
 def measure(settings, names=()):
-    on_cpu = settings.device == "cpu"
-    names = names or [name for name in WORKLOADS if not (on_cpu and name in GPU_ONLY)]
     usual, larger = [], []
-    for name in names:
+    for name in names or BY_DEFAULT[torch.device(settings.device).type]:
         result = compare(WORKLOADS[name], settings)
         print(f"{name}: {result.seconds}", file=sys.stderr, flush=True)
         (larger if name.endswith("-10x") else usual).append(result)
@@ -250,14 +252,14 @@ def measure(settings, names=()):
             f"others on {'Fashion-MNIST' if settings.fashion else 'synthetic images'}."
         )
         ratios = {
-            f"{result.work.label}, against {peer}": ratio
+            f"Training {result.work.label}, against {peer}": ratio
             for result in usual
             for peer, ratio in result.ratios.items()
         }
         tables.append(table("Small and medium networks", note, usual, ratios))
     if larger:
         worst = min(larger, key=lambda result: next(iter(result.ratios.values())))
-        label = f"At ten times the weights, the worst case ({worst.work.name})"
+        label = f"At ten times the weights, the worst case: {worst.work.name}"
         ratios = {f"{label}, against {peer}": ratio for peer, ratio in worst.ratios.items()}
         note = "The same networks with wider layers."
         tables.append(table("Ten times the weights", note, larger, ratios))

@@ -7,12 +7,13 @@ from benchmarks.common import Table
 
 pytest.importorskip("matplotlib")
 
-PAGE = "Intro.\n<!-- begin training -->\n<!-- end training -->\nProse.\n"
+PAGE = "<!-- begin summary -->\n<!-- end summary -->\n"
+PAGE += "Intro.\n<!-- begin training -->\n<!-- end training -->\nProse.\n"
 PAGE += "<!-- begin combiner -->\n<!-- end combiner -->\nEnd.\n"
 
 
-def result(module, device, cell):
-    table = Table("Title", "Note.", ["Seconds"], [[cell]], {cell: 2.0})
+def result(module, device, cell, ratios=None):
+    table = Table("Title", "Note.", ["Seconds"], [[cell]], ratios or {f"{module}, against it": 2.0})
     origin = {"command": "run", "machine": f"the {device} machine"}
     return {"module": module, "device": device, **origin, "tables": [table._asdict()]}
 
@@ -26,8 +27,8 @@ def test_a_run_replaces_only_its_own_sections(tmp_path):
     report.publish([result("training", "cpu", r"new \1")], page)
     text = page.read_text()
     parts = [
-        "Intro.",
         "cpu machine",
+        "Intro.",
         r"new \1",
         "cuda machine",
         "gpu cell",
@@ -38,6 +39,22 @@ def test_a_run_replaces_only_its_own_sections(tmp_path):
     assert sorted(parts, key=text.index) == parts
     assert "stale" not in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_summary_shows_losses_and_leaves_out_results_of_earlier_versions(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(PAGE)
+    ratios = {"A, against the loop": 12.3, "A, against hand-tuned code": 0.8, "B, against C": 0.5}
+    earlier = {**result("combiner", "cuda", "cell"), "caveat": "From an earlier version."}
+    report.publish([result("training", "cpu", "cell", ratios), earlier], page)
+    summary, details = (
+        page.read_text("utf-8").replace("\N{MULTIPLICATION SIGN}", "x").split("Intro")
+    )
+    assert [line for line in summary.splitlines() if line.startswith("| ")][1:] == [
+        "| A | the loop | 12x | **0.80x, slower** |",
+        "| B | C | **0.50x, slower** |  |",
+    ]
+    assert "From an earlier version." in details
 
 
 def test_a_page_without_a_place_is_left_as_it_is(tmp_path):
