@@ -24,6 +24,7 @@ IMMUTABLE = (
 _SHARED_CODE = (type, types.BuiltinFunctionType, types.MethodDescriptorType, types.ModuleType)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_IDLE = _BOOKKEEPING - set(_HOOKS)
 _END = object()
 
 
@@ -140,28 +141,29 @@ class ModuleState:
         """Remember the attributes as they are now. The values of tensors are not included."""
         self._copies = [(each, each.copy()) for each in self._containers if each]
         self._empty = [each for each in self._containers if not each]
-        self._views = [
-            each.values() if isinstance(each, dict) else each for each, _ in self._copies
-        ]
-        self._items = list(self._current_items())
+        # Most attributes of a layer are torch's bookkeeping, so the others are looked up by name.
+        self._attributes = list(map(vars, self.layers))
+        watched = [(each, name) for each in self._attributes for name in each.keys() - _IDLE]
+        self._holders, self._names = [each for each, _ in watched], [name for _, name in watched]
+        by_name = set(map(id, self._attributes))
+        others = [each for each, _ in self._copies if id(each) not in by_name]
+        self._views = [each.values() if isinstance(each, dict) else each for each in others]
+        self._items, self._sizes = list(self._current_items()), list(map(len, self._attributes))
         self._arrays = [(a, a.tobytes()) for a in self.constants if isinstance(a, np.ndarray)]
-        attributes, start = {id(vars(layer)) for layer in self.layers}, len(self._cells)
-        self._positions, self._mode_flags = list(range(len(self._items))), set()
-        for container, _ in self._copies:
-            if id(container) in attributes:
-                self._mode_flags.add(start + list(container).index("training"))
-            start += len(container)
 
     def _current_items(self) -> Iterator[object]:
-        """What the cells and containers hold, and then a mark, so that another length shows."""
-        return itertools.chain(map(_contents, self._cells), *self._views, [_END])
+        """What the cells, layers and containers hold, and then a mark, so that a length shows."""
+        attributes = map(dict.get, self._holders, self._names, itertools.repeat(_END))
+        return itertools.chain(map(_contents, self._cells), attributes, *self._views, [_END])
 
     def is_unchanged(self) -> bool:
         """Whether all attributes but `training` are still those that were saved."""
-        if any(self._empty) or any(array.tobytes() != saved for array, saved in self._arrays):
-            return False
-        differences = map(operator.is_not, self._current_items(), self._items)
-        return self._mode_flags.issuperset(itertools.compress(self._positions, differences))
+        return (
+            not any(self._empty)
+            and list(map(len, self._attributes)) == self._sizes
+            and all(map(operator.is_, self._current_items(), self._items))
+            and all(array.tobytes() == saved for array, saved in self._arrays)
+        )
 
     def take_back_assignments(self) -> list[tuple[dict[str, Any], str, object]]:
         """Undo what was assigned to attributes and dicts since `save`, and list the new values."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -50,7 +51,7 @@ class FinalStep(Aggregation):
             form = Form(weights=self.step.weights_ / self.step.weights_.sum())
             outputs = members.outputs(inputs, rows, members.predict_one, form)
             if isinstance(outputs, np.ndarray):
-                if not np.isnan(outputs).any():
+                if not math.isnan(outputs.sum()):
                     return outputs[0]
                 outputs = self.member_outputs(inputs, rows)  # of which one abstains
         table = side_by_side(outputs)

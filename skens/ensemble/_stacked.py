@@ -114,6 +114,10 @@ class _StackedNets:
 
     def outputs(self, inputs: Inputs, row_size: int, rows: np.ndarray, form: Form) -> np.ndarray:
         """An array of shape (members, rows, outputs), with the rows last in memory."""
+        if form.weights is not None and len(rows) < _MANY_ROWS:  # NumPy's calls cost less
+            found = self.outputs(inputs, row_size, rows, Form()).swapaxes(1, 2)
+            total = form.weights.astype(found.dtype).dot(found.reshape(len(found), -1))
+            return total.reshape(1, -1, len(rows)).swapaxes(1, 2)
         if row_size not in self._batch_sizes:
             self._batch_sizes[row_size] = batch_size(self._lead, inputs)
         size = min(self._batch_sizes[row_size] or len(rows), len(rows))
