@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from skens._training._skorch import temporarily
 from skens._training._step import Step, split_output, takes_one_output
 from skens._utils._typing import TensorTree
 
+Given = Iterable[Batch] | None
+
 
 class Engine(ABC):
     """The part of training that differs between one net and several."""
@@ -27,8 +29,13 @@ class Engine(ABC):
         self.members = members
 
     @abstractmethod
-    def run_pass(self, after_batch: Callable[[], None], *, training: bool) -> None:
-        """Run an epoch's training or validation batches, and record them in the histories."""
+    def run_pass(
+        self, after_batch: Callable[[], None], batches: Given = None, *, training: bool
+    ) -> None:
+        """Run an epoch's training or validation batches, and record them in the histories.
+
+        The caller may load the `batches` itself, and give them in several calls.
+        """
 
     def store(self) -> None:  # noqa: B027
         """Bring the nets' weights and optimizers up to date."""
@@ -56,16 +63,18 @@ class SkorchEngine(Engine):
         super().__init__(members)
         self._fuse = fuse
 
-    def run_pass(self, after_batch: Callable[[], None], *, training: bool) -> None:
+    def run_pass(
+        self, after_batch: Callable[[], None], batches: Given = None, *, training: bool
+    ) -> None:
         """Run an epoch's training or validation batches."""
         (member,) = self.members
-        net, batches = member.net, member.batches(training=training)
+        net, source = member.net, member.batches(training=training) if batches is None else batches
         take_step = net.train_step if training else net.validation_step
         groups = fusable_groups(net.optimizer_) if self._fuse and training else []
         current: list[Any] = []  # the batch, and the input that the module gets
 
         def pairs() -> Iterator[tuple[TensorTree, TensorTree]]:
-            for batch in itertools.islice(batches, member.steps_left if training else None):
+            for batch in itertools.islice(source, member.steps_left if training else None):
                 current[:] = member.prepare(batch, training=training)
                 if training:
                     member.set_rates(member.rate_factor())

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from skens._stack._program import NotStackableError
 from skens._training._adapter import NetAdapter
 from skens._training._batches import Batch, stacked_batches
-from skens._training._engine import Engine
+from skens._training._engine import Engine, Given
 from skens._training._skorch import temporarily
 from skens._training._steps import LoopedSteps, Outcome, StackedSteps, Steps
 from skens._utils._typing import ArrayLike, InputLike
@@ -56,7 +56,9 @@ class LockstepEngine(Engine):
         self._notifies_batches = not stacked or bool(schedulers)
         self._reads_losses = not stacked or any(map(_may_read_losses, schedulers))
 
-    def run_pass(self, after_batch: Callable[[], None], *, training: bool) -> None:
+    def run_pass(
+        self, after_batch: Callable[[], None], batches: Given = None, *, training: bool
+    ) -> None:
         """Run an epoch's batches. Results stay on the device until the last is done."""
         members, lead = self.members, self.members[0]
         step = self._notified_step if self._notifies_batches else self._step
@@ -68,7 +70,8 @@ class LockstepEngine(Engine):
         self._steps.begin_pass(training)
         if self._looped_validation is not None and not training:
             self._steps.store_weights()
-        batches = itertools.islice(self._batches(training), lead.steps_left if training else None)
+        batches = self._batches(training) if batches is None else batches
+        batches = itertools.islice(batches, lead.steps_left if training else None)
         with torch.set_grad_enabled(training):
             for batch in batches:
                 outcome = step(batch)

@@ -147,7 +147,7 @@ class StackedSteps(Steps):
     def _compute_gradients(self, kernel: Kernel, batch: Batch) -> Outcome:
         """All of a step but the optimizer's part, whose settings may change from step to step."""
         self._optimizer.zero_grad()
-        if self._loss_by_hand:
+        if self._loss_by_hand and not batch.y.is_floating_point():  # mixed labels are floats
             X, y, weights = self.for_each_member(batch[:3])
             logits, backward = kernel.forward(X)
             losses, gradient = cross_entropy(logits, y, weights)
