@@ -39,12 +39,12 @@ def environment(site):
     paths = filter(None, [str(ROOT), site, os.environ.get("PYTHONPATH")])
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
     imports = [sys.executable, "-c", "import skens, torchensemble, xdist"]
-    if errors := subprocess.run(imports, env=env, capture_output=True, text=True).stderr:
-        if (last := errors.splitlines()[-1]).startswith(("ModuleNotFoundError", "ImportError")):
-            sys.exit(
-                f"{last}, in {sys.executable}. Run `pip install '.[test]'` with it. Or, if it has "
-                "no network, run `./run wheels` on a machine that has, and copy .wheels here."
-            )
+    errors = subprocess.run(imports, env=env, capture_output=True, text=True).stderr
+    if (last := errors.strip().rpartition("\n")[2]).startswith(("ModuleNotFound", "ImportError")):
+        sys.exit(
+            f"{last}, in {sys.executable}. Run `pip install '.[test]'` with it. Or, if it has no "
+            "network, run `./run wheels` on a machine that has, and copy .wheels here."
+        )
     return env
 
 

@@ -11,15 +11,16 @@ from skorch import NeuralNetClassifier
 import skens
 from benchmarks.common import (
     BatchIndexedDataset,
-    SmallNet,
     Table,
     identity,
     letter_or_synthetic,
     median_times,
     run_module,
 )
+from benchmarks.networks import SmallNet
 
 MEMBERS = 16
+FLOAT32, LOOP = 'skens, `predict_dtype="float32"`', "the loop"
 VOTE, TUNED = "skorch in scikit-learn", "skorch in scikit-learn, hand-tuned"
 HAND_TUNED = {
     "dataset": BatchIndexedDataset,
@@ -36,9 +37,8 @@ def net(device, **options):
     )
 
 
-def with_skens(X, y, device, combiner=None):
-    ensemble = skens.VotingClassifier(net(device), MEMBERS, combiner=combiner, random_state=0)
-    return ensemble.fit(X, y)
+def with_skens(X, y, device, **options):
+    return skens.VotingClassifier(net(device), MEMBERS, random_state=0, **options).fit(X, y)
 
 
 def with_sklearn(modules, X, y, device, **options):
@@ -76,19 +76,20 @@ def measure(settings):
     modules = [member.module_ for member in ensemble.estimators_]
     means = {
         "skens": ensemble.predict_proba,
+        FLOAT32: with_skens(X, y, device, predict_dtype="float32").predict_proba,
         "skens, `vectorize=False`": with_skens(X, y, device)
         .set_params(vectorize=False)
         .predict_proba,
         VOTE: with_sklearn(modules, X, y, device),
         TUNED: with_sklearn(modules, X, y, device, **HAND_TUNED),
         "torchensemble": with_torchensemble(modules, device),
-        "a plain PyTorch loop": partial(with_torch_loop, modules, device),
+        LOOP: partial(with_torch_loop, modules, device),
     }
     expected = ensemble.predict_proba(X_test)
     errors = {name: np.abs(predict(X_test) - expected).max() for name, predict in means.items()}
     if max(errors.values()) > 1e-4:
         raise AssertionError(f"The predictions disagree: {errors}")
-    barycenter = with_skens(X, y, device, skens.WassersteinCombiner()).predict_proba
+    barycenter = with_skens(X, y, device, combiner=skens.WassersteinCombiner()).predict_proba
     barycenter(X_test)
     candidates = {"skens": means["skens"], "skens, `WassersteinCombiner`": barycenter, **means}
 
@@ -98,13 +99,13 @@ def measure(settings):
             name: total / calls for name, total in median_times(actions, n_runs, device).items()
         }
 
-    one, many = seconds(X_test[:1], 30, n_runs), seconds(X_test, 1, n_runs // 3 + 1)
+    one, many = seconds(X_test[:1], 30, n_runs), seconds(X_test, 1, n_runs)
     rows = [
         [
             name,
             f"{one[name] * 1e3:.2f}",
             f"{one[name] / one['skens']:.1f}",
-            f"{many[name] * 1e3:,.0f}",
+            f"{many[name] * 1e3:,.1f}",
             f"{many[name] / many['skens']:.1f}",
             f"{errors[name]:.0e}" if name in errors and name != "skens" else "",
         ]
@@ -115,14 +116,16 @@ def measure(settings):
         "package, averaged unless a combiner is named. Times are medians of several runs. A "
         "hand-tuned net indexes 2,048 rows at once. The last column is the largest difference from "
         "skens's probabilities. The baselines compute in float32, and the last two don't validate "
-        "their input" + ("; skens computes in float64." if device == "cpu" else ".")
+        "their input" + ("; by default skens computes in float64." if device == "cpu" else ".")
     )
     count = f"{len(X_test):,} rows"
     relative = "Time relative to skens"
     columns = ["", "One row, ms", relative, f"{count}, ms", relative, "Difference"]
+    work = f"with {MEMBERS} small nets"
     ratios = {
-        f"Predict {label}, against the faster skorch": min(t[VOTE], t[TUNED]) / t["skens"]
-        for label, t in (("one row", one), (count, many))
+        f"Predicting one row {work}, against {LOOP}": one[LOOP] / one["skens"],
+        f"Predicting {count} {work}, against {LOOP}": many[LOOP] / many["skens"],
+        f"Predicting {count} {work} in float32, against {LOOP}": many[LOOP] / many[FLOAT32],
     }
     return [Table(f"{MEMBERS} small networks", note, columns, rows, ratios)]
 
