@@ -32,7 +32,7 @@ from skens.ensemble import (
     VotingClassifier,
     VotingRegressor,
 )
-from skens.nets import NetClassifier, NetRegressor
+from skens.nets import NetClassifier, NetRegressor, TrainValidDataset
 
 if TYPE_CHECKING:
     from skens import io as io  # not in __all__, where it would hide Python's own
@@ -62,6 +62,7 @@ __all__ = [
     "SoftGradientBoostingRegressor",
     "StackingClassifier",
     "StackingRegressor",
+    "TrainValidDataset",
     "VotingClassifier",
     "VotingRegressor",
     "WassersteinCombiner",

@@ -11,11 +11,17 @@ from scipy import sparse
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_array, column_or_1d
-from skorch.dataset import Dataset as SkorchDataset
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
 from skens._data._columns import warn_of_id_or_target_columns, warn_of_similar_labels
 from skens._data._inputs import Inputs, unwrap
+from skens._data._loaders import open_loader, stream_error, stream_targets
+from skens._data._targets import (
+    check_same_rows,
+    check_same_targets,
+    dataset_targets,
+    no_targets_error,
+)
 from skens._table._encoder import TableEncoder
 from skens._utils._checks import check_row_weights, first_line, preview
 from skens._utils._seeds import seeded
@@ -79,6 +85,8 @@ class Data:
         """Return the same data with the sample weights multiplied by the class weights."""
         if class_weight is None:
             return self
+        if self.inputs.is_stream:
+            raise stream_error("class_weight", "Set the net's criterion__weight instead")
         balanced = isinstance(class_weight, str) and class_weight == "balanced"
         if self.task == "multilabel" and (balanced or isinstance(class_weight, list)):
             factors = compute_sample_weight(class_weight, self.labels)
@@ -113,21 +121,34 @@ def read_data(
     classify: bool,
     classes: ArrayLike | None = None,
     whom: str,
+    loader: dict[str, Any] | None = None,
 ) -> Data:
     """Validate the arguments of `fit`.
 
     `classes` lists all labels, in case `y` lacks some. `whom` is the estimator's name in errors.
+    `loader` has the options of a DataLoader that a dataset is to be read with.
     """
-    inputs = Inputs(X, whom)
-    warn_of_id_or_target_columns(X, y)
-    y = unwrap(X)[1] if y is None else y
-    if y is None and inputs.is_dataset and has_targets(inputs.source):
-        y = _collect_targets(inputs.source)
+    X, loader = open_loader(X) if isinstance(X, DataLoader) else (X, loader)
+    if isinstance(X, IterableDataset):
+        for name, value in {"y": y, "sample_weight": sample_weight, "groups": groups}.items():
+            if value is not None:
+                raise stream_error(name, f"Leave {name} out" + ", and yield pairs" * (name == "y"))
+        with seeded(0):
+            y = stream_targets(X)
+        if y is None:
+            raise ValueError(f"{whom} needs targets, but X yields none. Yield (x, y) pairs.")
+        inputs = Inputs(X, whom, loader, len(y))
+    else:
+        inputs = Inputs(X, whom, loader)
+        warn_of_id_or_target_columns(X, y)
+        if y is None:
+            y = dataset_targets(inputs) if inputs.is_dataset else unwrap(X)[1]
+        elif loader is not None and inputs.is_dataset:
+            check_same_targets(inputs, y)
+        if classify and inputs.training_source is not inputs.source:
+            check_same_rows(inputs)
     if y is None:
-        raise ValueError(
-            f"{whom} requires y to be passed, but the target y is None. Give y, or a Dataset of "
-            "(x, y) pairs."
-        )
+        raise no_targets_error(whom)
     masked = isinstance(y, np.ma.MaskedArray) and np.ma.is_masked(y)
     if masked or getattr(getattr(y, "dtype", None), "kind", None) in ("m", "M"):
         raise ValueError(
@@ -205,26 +226,3 @@ def _checked_groups(groups: ArrayLike, n_rows: int) -> np.ndarray:
             "row a group, all of one type."
         )
     return groups
-
-
-def has_targets(dataset: Dataset) -> bool:
-    """Return whether a dataset's items are (x, y) pairs."""
-    base = dataset
-    while isinstance(base, Subset):
-        base = base.dataset
-    if isinstance(base, SkorchDataset) and getattr(base, "y", ()) is None:
-        return False  # its items hold a placeholder
-    with seeded(0):  # reading an item may draw from the global generators
-        item = dataset[0]
-    if isinstance(item, list | tuple) and len(item) > 2:
-        raise ValueError(
-            f"The items of X have {len(item)} parts. Make each an (x, y) pair; x may be a dict."
-        )
-    return isinstance(item, list | tuple) and len(item) == 2
-
-
-def _collect_targets(dataset: Any) -> np.ndarray:
-    """Read the whole dataset once, and return its targets."""
-    with seeded(0):
-        targets = (dataset[row][1] for row in range(len(dataset)))
-        return np.array([t.tolist() if hasattr(t, "tolist") else t for t in targets])

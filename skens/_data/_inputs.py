@@ -15,9 +15,11 @@ from sklearn.utils.validation import check_array
 from skorch import NeuralNet
 from skorch.dataset import Dataset as SkorchDataset
 from skorch.helper import SliceDataset
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from skens._data._columns import explain_invalid_input
+from skens._data._loaders import LoadedBatch, reading_options
+from skens._data._views import view
 from skens._table._encoder import TableEncoder
 from skens._table._frames import check_eager, column_names, from_records, is_frame, take_rows
 from skens._utils._checks import first_line, preview
@@ -46,14 +48,23 @@ def unwrap(X: Any) -> tuple[InputLike, ArrayLike | None]:
 
 
 class Inputs:
-    """An array of any rank, a DataFrame, a sparse matrix, a dict of those, or a torch Dataset."""
+    """An array of any rank, a DataFrame, a sparse matrix, a dict of those, or a torch Dataset.
 
-    def __init__(self, X: InputLike, whom: str) -> None:
-        self.whom = whom
-        self.source = _indexable(unwrap(X)[0])
+    `loader` has the options of the DataLoader that X came in. A stream needs its `length`.
+    """
+
+    is_batch = False  # whether X is a loader's batch, which passes through no further loader
+
+    def __init__(
+        self, X: InputLike, whom: str, loader: dict[str, Any] | None = None, length: int = 0
+    ) -> None:
+        self.whom, self.loader, self.is_stream = whom, loader, bool(length)
+        X = X if loader and "collate_fn" in loader else unwrap(X)[0]
+        self.source: Indexable = X if length else _indexable(view(X, training=False))
         self.is_dataset = isinstance(self.source, Dataset)
+        self.training_source: Indexable = view(X, training=True) if self.is_dataset else self.source
         parts = self._parts(self.source)
-        lengths = {part.shape[0] if sparse.issparse(part) else len(part) for part in parts}
+        lengths = {length or (x.shape[0] if sparse.issparse(x) else len(x)) for x in parts}
         if len(lengths) != 1:
             raise ValueError(
                 f"The values of the dict X have the lengths {sorted(lengths)}. Give it at least "
@@ -70,9 +81,14 @@ class Inputs:
     @classmethod
     def for_fitted(cls, X: InputLike, estimator: BaseEstimator) -> Inputs:
         """Wrap X for prediction, and check it against the features seen in `fit`."""
+        batch = X if isinstance(X, LoadedBatch) else None
+        if batch is not None and (batch.has_rows_first or hasattr(estimator, "n_features_in_")):
+            parts = batch.X.values() if isinstance(batch.X, Mapping) else [batch.X]
+            X = batch.X if all(map(torch.is_tensor, parts)) else batch
         if hasattr(estimator, "encoder_"):
             X = from_records(X, getattr(estimator, "feature_names_in_", None))
         inputs = cls(X, type(estimator).__name__)
+        inputs.is_batch = batch is not None
         inputs.check_features(estimator, reset=False)
         return inputs
 
@@ -93,7 +109,9 @@ class Inputs:
             # Training casts to float32 anyway, so this saves a copy.
             compact = self.encoder is not None and torch.get_default_dtype() is torch.float32
             matrix = encoder._encode(self.source, compact=compact)
-            return Inputs(matrix, self.whom).take_as_encoded()
+            encoded = Inputs(matrix, self.whom, self.loader)
+            encoded.is_batch = self.is_batch
+            return encoded.take_as_encoded()
 
         return self.remembered(encoder._digest, encode)
 
@@ -226,9 +244,12 @@ class Inputs:
 
     def subset(self, rows: np.ndarray | None) -> Indexable:
         """Return the given rows of `source`, in the same container type."""
-        if rows is None:
-            return self.source
-        return self._like_source([rows_of(part, rows) for part in self._parts(self.source)])
+        X = self.source
+        if rows is not None:
+            X = self._like_source([rows_of(part, rows) for part in self._parts(X)])
+        if self.loader and "collate_fn" in self.loader:
+            return DataLoader(X, **reading_options(self.loader))
+        return X
 
 
 def _max_abs(values: np.ndarray | sparse.csr_matrix) -> float:
@@ -247,10 +268,10 @@ def one_axis_error() -> ValueError:
 
 
 def _indexable(X: Any) -> Indexable:
-    if isinstance(X, Dataset):
-        if isinstance(X, IterableDataset) or not hasattr(X, "__len__"):
+    if isinstance(X, Dataset | DataLoader):
+        if isinstance(X, IterableDataset | DataLoader) or not hasattr(X, "__len__"):
             raise TypeError(
-                f"X is a {type(X).__name__}, whose rows can't be counted, drawn or split. Give a "
+                f"X is a {type(X).__name__}, but its rows must be counted and indexed here. Give a "
                 "Dataset with __len__ and __getitem__; it is read a batch at a time."
             )
         return X
@@ -275,7 +296,7 @@ def _indexable(X: Any) -> Indexable:
     if not values.ndim:
         raise TypeError(
             f"X is a {type(X).__name__}. Give an array, a DataFrame, a sparse matrix, a dict of "
-            "arrays or a torch Dataset; set a loader's options on the net, as iterator_train__*."
+            "arrays, or a torch Dataset or DataLoader. Make a generator an IterableDataset."
         )
     return values
 

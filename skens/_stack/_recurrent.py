@@ -257,5 +257,10 @@ def scattered_weights(function: Callable[..., object]) -> Iterator[None]:
         yield
 
 
-_CELLS = {torch.rnn_tanh: _Tanh, torch.rnn_relu: _ReLU, torch.gru: _GRU, torch.lstm: _LSTM}
+_CELLS: dict[Callable[..., object], type[_Cell]] = {
+    torch.rnn_tanh: _Tanh,
+    torch.rnn_relu: _ReLU,
+    torch.gru: _GRU,
+    torch.lstm: _LSTM,
+}
 RULES.update({function: functools.partial(_recurrent, cell) for function, cell in _CELLS.items()})

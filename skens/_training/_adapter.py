@@ -14,8 +14,10 @@ from skorch.callbacks import Callback, PrintLog
 
 from skens._data._data import Data
 from skens._data._hold_out import Fold
+from skens._data._loaders import picks_rows
 from skens._stack._recorder import Recorder
 from skens._training._batches import Batch, Batches, loader_options, needs_loader
+from skens._training._datasets import check_given_loader
 from skens._training._divergence import check_finite, warn_if_grown
 from skens._training._head import Head
 from skens._training._jobs import Job
@@ -41,7 +43,7 @@ from skens._utils._tensors import float_type, map_tensors, widest_float
 from skens._utils._typing import TensorTree
 
 _VALIDATION_RECORDS = ("valid_loss", "valid_acc")
-_SPLIT, _DRAW, _ORDER, _NOISE = range(4)  # what the seeds derived from a member's are for
+_SPLIT, _DRAW, _ORDER, _NOISE, _LOAD = range(5)  # what the seeds derived from a member's are for
 
 
 class NetAdapter:
@@ -64,18 +66,26 @@ class NetAdapter:
         check_device(net.device)
         self.device = torch.device(net.device or "cpu")
         self._X = data.inputs.source
+        check_given_loader(net, data.inputs, training=True)
         data = net._adapt_to(data, resume=resume, partial=job.partial) if self._is_ours else data
         for training in (True, False):
-            size = loader_options(net, training=training)[1].get("batch_size", 1)
-            loaded = size is None and needs_loader(net, data.inputs, training=training)
-            check_positive("batch_size", size, integer=True, also=[-1, *[None] * bool(loaded)])
+            size = loader_options(net, data.inputs, training=training)[1].get("batch_size", 1)
+            loaded = needs_loader(net, data.inputs, training=training) and not data.inputs.is_stream
+            check_positive("batch_size", size, integer=True, also=[-1, *[None] * loaded])
 
         rows = np.arange(len(data)) if job.rows is None else job.rows
         stops = self._is_ours and self.plan._hold_out is not None and net._can_stop_early()
-        with seeded(derive(seed if split_seed is None else split_seed, _SPLIT)):
+        if data.inputs.is_stream or picks_rows(data.inputs.loader or {}):
+            stops = stops and bool(net.train_split)
+        shared = job.shared_seed is not None
+        batch_seed = seed if job.shared_seed is None else job.shared_seed
+        with seeded(derive(batch_seed if split_seed is None else split_seed, _SPLIT)):
             fold, rng = job.hold_out or Fold(seed), draw_generator(seed)
-            sides = make_batches(net, data, rows, self.plan, rng, fold, stops=stops)
+            sides = make_batches(net, data, rows, self.plan, rng, fold, stops=stops, shared=shared)
             self.training, self.validation = sides
+        self.training.seed = derive(batch_seed, _LOAD)
+        if self.validation is not None:  # members with the same validation rows load them once
+            self.validation.seed, self.validation.shared = derive(fold.seed, _LOAD, 0), True
         stops &= self.validation is not None
         if self._is_ours:
             net._fold = tuple(fold)

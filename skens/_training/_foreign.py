@@ -48,6 +48,16 @@ def _takes(estimator: BaseEstimator, name: str) -> bool:
     return is_search and (name == "groups" or _takes(estimator.estimator, name))
 
 
+def check_foreign_inputs(name: str, estimator: BaseEstimator, inputs: Inputs) -> None:
+    """Raise before any training if X is in a form that only the ensemble's own steps follow."""
+    if inputs.is_stream or inputs.loader is not None or inputs.training_source is not inputs.source:
+        raise ValueError(
+            f"Member {name!r}, a {type(estimator).__name__}, is trained by its own fit, which "
+            "can't follow a DataLoader, an IterableDataset or a TrainValidDataset. Give arrays or "
+            "a plain Dataset, or leave that member out."
+        )
+
+
 def check_foreign(name: str, estimator: BaseEstimator, data: Data) -> None:
     """Raise before any training if `data` has sample weights that this member can't take."""
     if data.weights is not None and not _takes(estimator, "sample_weight"):

@@ -32,6 +32,8 @@ class Job:
     index: int = 0  # of the member in the ensemble
     fold: int | None = None  # of the ensemble's cv
     hold_out: Fold | None = None  # the validation rows, if the net uses built-in early stopping
+    loader: int = 0  # jobs with the same number have nets whose loaders are set alike
+    shared_seed: int | None = None  # jobs with the same one have the same batches
 
     @property
     def kind(self) -> str:

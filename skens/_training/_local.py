@@ -72,7 +72,7 @@ def train_locally(
         for member in members:
             member.end_interrupted()
     for member in members:
-        samples, snapshots = _samples(member.job, member.training.rows), tuple(member.snapshots)
+        samples, snapshots = _samples(member.job, member.training.drawn), tuple(member.snapshots)
         results[member.job] = Result(
             member.net, samples, snapshots, member.fallback_reason, member.fraction_done
         )

@@ -18,7 +18,7 @@ _GPU_FRACTION = 1 / 4  # of its whole memory
 
 def _batch_rows(member: NetAdapter) -> int:
     """The rows of a full training batch."""
-    return min(member.training.options.get("batch_size", 1), len(member.training.rows))
+    return min(member.training.options.get("batch_size") or 1, len(member.training.rows))
 
 
 def member_bytes(member: NetAdapter, bytes_per_row: int) -> int:

@@ -163,7 +163,7 @@ class StackedOptimizer:
         for group, settings in zip(self._groups, self._stacked.param_groups, strict=True):
             group.settings = settings
             for target, same in group.parameters():
-                states = [o.state.get(w) for o, w in zip(group.optimizers, same, strict=True)]
+                states = [o.state.get(w, {}) for o, w in zip(group.optimizers, same, strict=True)]
                 if states[0]:
                     self._stacked.state[target] = {
                         key: self._joined(key, [each[key] for each in states]) for key in states[0]

@@ -19,18 +19,15 @@ from sklearn.model_selection import (
 )
 from skorch import NeuralNet
 from skorch.dataset import ValidSplit
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from skens._data._data import Data, read_data
 from skens._data._hold_out import Fold, split_off
+from skens._data._loaders import Collated, open_loader, picks_rows, reading_options, stream_error
 from skens._table._frames import is_numeric_array
-from skens._training._batches import (
-    Batches,
-    LoaderBatches,
-    RowBatches,
-    as_dataset,
-    needs_loader,
-)
+from skens._training._batches import Batches, RowBatches, loader_options, needs_loader
+from skens._training._datasets import as_dataset, check_given_loader
+from skens._training._loading import DatasetBatches, IteratorBatches, LoaderBatches, StreamBatches
 from skens._training._plan import Plan
 from skens._training._skorch import is_splitter, overridden
 from skens._utils._checks import first_line
@@ -48,21 +45,39 @@ def make_batches(
     fold: Fold,
     *,
     stops: bool,
+    shared: bool,
 ) -> tuple[Batches, Batches | None]:
     """Return the training and validation batches of a net that is given `rows` of `data`.
 
     A net that `stops` early by default holds out its `fold`, unless it has a `train_split`. The
-    split comes before the plan draws its rows, so that no row has copies on both sides.
+    split comes before the plan draws its rows, so that no row has copies on both sides. With
+    `shared` batches, the draw becomes a weight on each row.
     """
-    whole = as_dataset(net, data)
+    is_stream, whole = data.inputs.is_stream, as_dataset(net, data, training=True)
+    if is_stream and len(rows) < len(data):
+        raise stream_error(
+            "holding rows out for cv, stacking, a combiner that learns or n_iter_no_change",
+            "Use an ensemble without those",
+        )
     sides = split_off(data, rows, fold) if stops and not net.train_split else None
     if sides is not None and len(sides[0]) >= plan._min_rows:
         train, valid = _subsets(whole, *sides)
     else:
         train, valid = _split(net, data, whole, rows, fold.number)
     if (kept := _rows_in(train, whole)) is not None:
-        drawn = plan.rows(_nonzero_rows(kept, data, "training"), rng)
-        training = _batches(net, data, whole, drawn, training=True)
+        if is_stream and len(kept) < len(data):
+            raise stream_error(
+                "the net's train_split",
+                "Set train_split=None, or to skorch.helper.predefined_split(validation_set)",
+            )
+        drawn = plan.rows(usable := _nonzero_rows(kept, data, "training"), rng)
+        if is_stream and not np.array_equal(np.sort(drawn), kept):
+            raise stream_error(
+                "drawing each member's rows", "Use voting, or bagging with resample='batch'"
+            )
+        training = _batches(net, data, whole, usable if shared else drawn, training=True)
+        if shared:
+            training.weigh_draw(drawn)
         if isinstance(training, LoaderBatches):
             training.sampled_rows = _sampled_rows(training, rows, kept)
     elif data.weights is None and type(plan).rows is Plan.rows:
@@ -72,28 +87,46 @@ def make_batches(
             "The net's train_split makes a new training set, whose rows can't be weighted or "
             "drawn. Make it return torch.utils.data.Subset of the dataset that it is given."
         )
-    training.resample = plan._resample_batches
+    training.resample, training.shared = plan._resample_batches, shared
     if valid is None:
         return training, None
     if (held_out := _rows_in(valid, whole)) is None:
         return training, _external_batches(net, data, valid, training=False)
     held_out = _nonzero_rows(held_out, data, "validation")
+    if data.inputs.training_source is not data.inputs.source:
+        whole = as_dataset(net, data, training=False)
     return training, _batches(net, data, whole, held_out, training=False)
 
 
 def _batches(
     net: NeuralNet, data: Data, whole: Dataset, rows: np.ndarray, *, training: bool
 ) -> Batches:
-    kind = LoaderBatches if needs_loader(net, data.inputs, training=training) else RowBatches
+    loader, options = loader_options(net, data.inputs, training=training)
+    is_custom = loader is not DataLoader or overridden(net, ["get_iterator"])
+    kind: type[Batches] = RowBatches
+    if data.inputs.is_stream:
+        kind = StreamBatches
+    elif is_custom or options.get("batch_size", 1) is None:
+        kind = IteratorBatches
+    elif needs_loader(net, data.inputs, training=training):
+        kind = DatasetBatches
     return kind(net, data, whole, rows, training=training)
 
 
-def _external_batches(net: NeuralNet, data: Data, dataset: Dataset, *, training: bool) -> Batches:
+def _external_batches(
+    net: NeuralNet, data: Data, dataset: Dataset | DataLoader, *, training: bool
+) -> Batches:
     """Return batches of a dataset that the split made, such as a predefined validation set."""
 
-    def read() -> tuple[Data, Dataset]:  # holding the dataset keeps its id unique
-        classify = data.classes is not None
-        read_as = partial(read_data, dataset, None, classify=classify, whom="train_split")
+    def read() -> tuple[Data, object]:  # holding the dataset keeps its id unique
+        classify, X, inherited = data.classes is not None, dataset, None
+        if isinstance(X, DataLoader):
+            X = Collated(X) if picks_rows(open_loader(X)[1]) else X
+        elif data.inputs.loader is not None and not isinstance(X, IterableDataset):
+            inherited = reading_options(data.inputs.loader)
+        read_as = partial(
+            read_data, X, None, classify=classify, whom="train_split", loader=inherited
+        )
         # A predefined set holds labels, and a copy of a part of our dataset holds class indices.
         if not training:
             with contextlib.suppress(ValueError):
@@ -106,7 +139,10 @@ def _external_batches(net: NeuralNet, data: Data, dataset: Dataset, *, training:
     elif data.inputs.is_encoded:
         other.inputs.check_features(net, reset=False)
         other = replace(other, inputs=other.inputs.for_net(net))
-    batches = _batches(net, other, as_dataset(net, other), np.arange(len(other)), training=training)
+    if isinstance(dataset, DataLoader):
+        check_given_loader(net, other.inputs, training=training)
+    whole = as_dataset(net, other, training=training)
+    batches = _batches(net, other, whole, np.arange(len(other)), training=training)
     batches.is_fit_data = False
     return batches
 
@@ -122,10 +158,11 @@ def _nonzero_rows(rows: np.ndarray, data: Data, side: str) -> np.ndarray:
 
 
 def _sampled_rows(batches: Batches, rows: np.ndarray, train: np.ndarray) -> np.ndarray | None:
-    """Return the rows that a sampler indexes: the net's training set outside an ensemble."""
+    """Return the rows that a sampler indexes: all for a loader's, else the net's training set."""
     if batches.options.get("sampler") is None and batches.options.get("batch_sampler") is None:
         return None
-    if len(train) == len(rows):
+    given = batches.data.inputs.loader or {}
+    if len(train) == len(rows) or "sampler" in given or "batch_sampler" in given:
         return np.arange(len(batches.data))
     if len(rows) < len(batches.data):
         raise ValueError(

@@ -160,8 +160,10 @@ class StackedSteps(Steps):
             if self.training:
                 backward(gradient)
         except RuntimeError as error:  # a true fault shows again when they run one by one
-            reason = f"the backward pass fails in a stack ({first_line(error)})"
-            raise NotStackableError(reason) from error
+            raise NotStackableError(
+                f"the backward pass fails in a stack ({first_line(error)}); avoid in-place "
+                "operations in the module and the criterion"
+            ) from error
         if self.training:
             self._optimizer.clip_gradients()
         return outcome

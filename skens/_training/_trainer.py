@@ -88,13 +88,13 @@ class Trainer:
     def _reason(self, job: Job, counts: Counter[str]) -> str | None:
         """What rules out stacking a job with others, as far as that shows before it is set up."""
         if self.vectorize is False:
-            return "vectorize=False"
+            return "vectorize=False; set it to 'auto'"
         if reason := why_foreign(job.estimator):
-            return reason
+            return f"{reason}, so it is trained by its own fit; only nets with skorch's are stacked"
         if counts[job.kind] == 1 and len(counts) > 1:
-            return "the members have different modules"
+            return "the members have different modules; give each module to at least two of them"
         if counts[job.kind] == 1 and self.vectorize == "auto":
-            return "there is only one network to train at a time"
+            return "there is only one network to train at a time; use voting with several members"
         return None
 
     def _distribute(

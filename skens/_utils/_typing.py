@@ -11,7 +11,7 @@ import numpy.typing as npt
 import pandas as pd
 import torch
 from scipy import sparse
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 #: Anything that `numpy.asarray` accepts, as in scikit-learn's "array-like".
 ArrayLike: TypeAlias = npt.ArrayLike
@@ -20,7 +20,9 @@ ArrayLike: TypeAlias = npt.ArrayLike
 MatrixLike: TypeAlias = ArrayLike | pd.DataFrame | sparse.sparray | sparse.spmatrix
 
 #: The `X` of an estimator's methods.
-InputLike: TypeAlias = MatrixLike | torch.Tensor | Mapping[str, Any] | Sequence[Any] | Dataset
+InputLike: TypeAlias = (
+    MatrixLike | torch.Tensor | Mapping[str, Any] | Sequence[Any] | Dataset | DataLoader
+)
 
 #: Class labels or column names, in order.
 Labels: TypeAlias = Sequence[Hashable] | np.ndarray

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
@@ -324,7 +324,8 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
         base, probabilities = BaseCombiner, method == "predict"
         reading = (base._checked, base._reader, base._collect)
         scoring = (base.transform, base._transform, base._probabilities)
-        replaced = (*scoring, *reading, *[base.predict_proba] * probabilities)
+        replaced: list[Callable[..., object]] = [*scoring, *reading]
+        replaced += [base.predict_proba] * probabilities
         return [combiner_module(self, replaced, probabilities=probabilities)]
 
     def _checked(self, X: MatrixLike | torch.Tensor) -> Array:

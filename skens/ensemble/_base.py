@@ -17,6 +17,7 @@ from sklearn.utils import Bunch, Tags, get_tags
 
 from skens._data._data import Data, read_data
 from skens._data._inputs import Inputs
+from skens._data._loaders import is_streamed, piece_by_piece
 from skens._export import to_torch
 from skens._export._parts import Formula, check_not_overridden, first_column
 from skens._stack._cache import forget
@@ -140,6 +141,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
     refit: bool = True
     reinitialize: Reinitialize = None
     vectorize: bool | str = "auto"
+    share_batches: bool = False
     warm_start: bool = False
     device: Devices = None
     mixed_precision: bool | str = False
@@ -194,6 +196,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         check_positive("n_estimators", self.n_estimators, integer=True)
         Reinitializer.of(self.reinitialize)
         check_option("vectorize", self.vectorize, ["auto", True, False])
+        check_option("share_batches", self.share_batches, [True, False])
         check_option("warm_start", self.warm_start, [True, False])
         check_option("refit", getattr(self, "refit", True), [True, False])
         check_verbose(self.verbose)
@@ -215,8 +218,9 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
 
         Parameters
         ----------
-        X : array of any rank, DataFrame, sparse matrix, dict of arrays, or torch Dataset
-            The inputs. A Dataset or a memory map is read a batch at a time.
+        X : array of any rank, DataFrame, sparse matrix, dict of arrays, Dataset or DataLoader
+            The inputs. A Dataset or a memory map is read a batch at a time. A DataLoader's options
+            take the place of the net's `batch_size` and `iterator_train__*`.
         y : array-like of shape (n_samples,) or (n_samples, n_outputs), optional
             The targets. A Dataset of (x, y) pairs needs none.
         sample_weight : array-like of shape (n_samples,), optional
@@ -418,6 +422,8 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
 
     def _in_chunks(self, compute: Callable[[Inputs, Rows], np.ndarray], X: InputLike) -> np.ndarray:
         """The result of `compute(inputs, rows)` for all of X, in bounded working memory."""
+        if is_streamed(X):
+            return piece_by_piece(lambda piece: self._in_chunks(compute, piece), X)
         inputs = Inputs.for_fitted(X, self)
         if type(X) is np.ndarray and _is_small_and_finite(X):
             inputs.values = X  # scikit-learn's validation would take as long as the members

@@ -180,7 +180,8 @@ class Boosting(AdditiveEnsemble):
             yield from (result.estimator for result in results)
             return
         for index in indices:
-            reason, later = "each member needs those before it", [None] * (count - index - 1)
+            reason = "each member needs those before it; soft gradient boosting trains all at once"
+            later = [None] * (count - index - 1)
             (result,) = fit.trainer.train([job(index, plan)], reason, later)
             plan.fixed.nets.append(result.estimator)
             yield result.estimator

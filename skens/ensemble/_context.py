@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -14,12 +15,14 @@ from skorch.callbacks import Checkpoint, TrainEndCheckpoint
 from skens._data._data import Data
 from skens._data._hold_out import Fold
 from skens._training._checkpoints import Folder
-from skens._training._foreign import check_foreign, why_foreign
+from skens._training._foreign import check_foreign, check_foreign_inputs, why_foreign
 from skens._training._jobs import Job, Result
+from skens._training._pickling import dumps
 from skens._training._plan import Plan
 from skens._training._precision import check_precision
 from skens._training._progress import Progress
-from skens._training._skorch import unfitted_copy
+from skens._training._skorch import overridden, unfitted_copy
+from skens._training._state import UNPICKLABLE
 from skens._training._trainer import Trainer
 from skens._utils._seeds import derive, draw_seeds
 from skens.ensemble._devices import listed_devices
@@ -28,6 +31,7 @@ from skens.ensemble._reinitialize import Reinitializer
 from skens.ensemble._templates import Template
 
 _SET_PER_MEMBER = ("random_state", "verbose", "device", "callbacks")
+_LOADER_PARAMS = ("batch_size", "iterator_", "dataset")
 
 
 class FitContext:
@@ -60,7 +64,10 @@ class FitContext:
         self._ensemble, self._seed = ensemble, ensemble._seed
         self._precision = check_precision(ensemble.mixed_precision)
         if self._precision is not None:
-            _check_mixed_precision(templates, ensemble.mixed_precision)
+            _check_own_steps(templates, "mixed_precision", ensemble.mixed_precision)
+        self._loaders = _number_loaders(templates, must_agree=ensemble.share_batches)
+        if ensemble.share_batches:
+            _check_own_steps(templates, "share_batches", True)
         progress = Progress(type(ensemble).__name__) if ensemble.verbose == 1 else None
         devices = listed_devices(ensemble.device)
         self.trainer = Trainer(data, ensemble.vectorize, ensemble.n_jobs, devices, folder, progress)
@@ -90,6 +97,10 @@ class FitContext:
 
     def _run(self, jobs: Sequence[Job], fitted: ByFold) -> None:
         n_left = len(jobs)
+        # A stream may not bear several readers at a time.
+        shares = self._ensemble.share_batches or self.data.inputs.is_stream
+        for job in (job for job in jobs if shares and not job.plan.together):
+            job.shared_seed, job.hold_out = derive(self._seed, 0, 0, job.loader), Fold(self._seed)
         # A joint loss joins the members of one fold only.
         for _, grouped in itertools.groupby(jobs, lambda job: job.plan.together and [job.fold]):
             group = list(grouped)
@@ -143,10 +154,12 @@ class FitContext:
         name = template.name if fold is None else f"{template.name} of fold {fold}"
         self.check_plan(estimator, plan)
         if why_foreign(estimator):
+            check_foreign_inputs(name, estimator, self.data.inputs)
             check_foreign(name, estimator, self.data)
         (seed,) = draw_seeds(self._random_state(index, fold), 1)
         job = Job(name, estimator, seed, plan, self.rows.get(fold), index=index, fold=fold)
         job.partial, job.precision = self.partial, self._precision
+        job.loader = self._loaders.get(id(template.estimator), 0)
         separate = plan._hold_out == "other" and not plan.together
         job.hold_out = Fold(self._seed, index if separate else 0)
         return job
@@ -165,15 +178,49 @@ class FitContext:
             )
 
 
-def _check_mixed_precision(templates: list[Template], value: bool | str) -> None:
-    """Refuse mixed precision where a net, or the whole ensemble, would train without it."""
+def _check_own_steps(templates: list[Template], name: str, value: bool | str) -> None:
+    """Refuse a setting where a net, or the whole ensemble, would train without it."""
     nets = [each.estimator for each in templates if isinstance(each.estimator, NeuralNet)]
     reasons = [why_foreign(net) for net in nets] if nets else ["no member is a net that trains"]
     if reason := next(filter(None, reasons), None):
         raise ValueError(
-            f"mixed_precision={value!r} applies to the training steps that the ensemble runs for "
-            f"its nets, but {reason}. Set mixed_precision=False."
+            f"{name}={value!r} applies to the training steps that the ensemble runs for its nets, "
+            f"but {reason}. Set {name}=False."
         )
+
+
+def _number_loaders(templates: list[Template], *, must_agree: bool) -> dict[int, int]:
+    """For each net, by its id, the number of the first whose batches are loaded in the same way."""
+    nets = {id(each.estimator): each for each in templates if isinstance(each.estimator, NeuralNet)}
+    kinds: list[Template] = []
+    numbers = {}
+    for key, template in nets.items():
+        differences = [_loader_difference(kind.estimator, template.estimator) for kind in kinds]
+        if must_agree and any(differences):
+            raise ValueError(
+                f"share_batches=True, but the members {kinds[0].name!r} and {template.name!r} "
+                f"differ in {differences[0]}. Give them the same, or set share_batches=False."
+            )
+        numbers[key] = [*differences, None].index(None)
+        kinds += [template] * all(differences)
+    return numbers
+
+
+def _loader_difference(first: NeuralNet, second: NeuralNet) -> str | None:
+    """A setting or a method in which the loaders of two nets differ, or None."""
+    parts = [
+        {name: value for name, value in vars(net).items() if name.startswith(_LOADER_PARAMS)}
+        | {"iterator_train__shuffle": bool(net.get_params_for("iterator_train").get("shuffle"))}
+        | {name: overridden(net, [name]) and type(net) for name in ("get_iterator", "get_dataset")}
+        for net in (first, second)
+    ]
+    for name in sorted({*parts[0], *parts[1]} - {"batch_size_"}):
+        values = parts[0].get(name), parts[1].get(name)
+        with contextlib.suppress(*UNPICKLABLE):  # `clone` makes copies of a sampler or collate_fn
+            if values[0] is values[1] or dumps(values[0]) == dumps(values[1]):
+                continue
+        return name
+    return None
 
 
 def _apply_changed_params(member: NeuralNet, template: NeuralNet) -> None:

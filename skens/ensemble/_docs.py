@@ -58,6 +58,10 @@ reinitialize : bool or list of str, optional
 vectorize : bool or "auto", default="auto"
     "auto" trains the members in one stacked pass where it can, and else one by one through skorch.
     True raises if it can't; False never tries, in prediction either.
+share_batches : bool, default=False
+    Whether each batch is loaded and augmented once for all members, which then hold out the same
+    rows. A draw of rows, as in bagging, becomes a weight on each row. Members that train together
+    always share their batches, and those that train in sequence can't.
 warm_start : bool, default=False
     Whether `fit` keeps the fitted members, and adds to them up to `n_estimators`.
 device : str, torch.device or list of those, optional
@@ -88,7 +92,7 @@ estimators_ : list
 vectorized_ : bool
     Whether all members were trained on the stacked path.
 fallback_reason_ : str or None
-    The reason why they were not, or None.
+    Why they were not, and what would let them; or None.
 encoder_ : TableEncoder
     The encoder that the members share, if they encode their input.
 oof_score_ : float

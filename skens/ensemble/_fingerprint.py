@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -15,8 +16,9 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from skorch.callbacks import Callback
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from skens._data._loaders import Collated, open_loader
 from skens._training._objects import CODE, SCALARS, contents, is_plain, walk
 from skens._utils._seeds import seeded
 
@@ -64,6 +66,8 @@ def _children(value: object, *, fitted: bool) -> list:
     if isinstance(value, sparse.sparray | sparse.spmatrix):
         rows = value.tocsr()
         return [rows.shape, rows.data, rows.indices.astype(int), rows.indptr.astype(int)]
+    if isinstance(value, DataLoader):
+        return list(open_loader(value))
     if isinstance(value, Dataset):
         return _dataset_parts(value)
     if isinstance(value, types.FunctionType):
@@ -116,13 +120,20 @@ def _tensor_parts(tensor: torch.Tensor) -> list:
 
 def _dataset_parts(dataset: Dataset) -> list:
     """Its length and a few items; or the data that it holds, if items differ at each reading."""
-    size = len(dataset)  # type: ignore[arg-type]
-    rows = np.unique(np.linspace(0, size - 1, _DATASET_SAMPLES).astype(int)).tolist()
+    size = None if isinstance(dataset, IterableDataset) else len(dataset)  # type: ignore[arg-type]
     readings = []
     for _ in range(2):
         with seeded(0):
-            readings.append([fingerprint(dataset[row]) for row in rows])
+            readings.append(list(map(fingerprint, _some_items(dataset))))
     if readings[0] == readings[1]:
         return [size, readings[0]]
+    dataset = dataset.loader.dataset if isinstance(dataset, Collated) else dataset
     kinds, held = (Dataset, list, tuple, str, os.PathLike), getattr(dataset, "__dict__", {})
     return [size, [x for x in held.values() if isinstance(x, kinds) or hasattr(x, "shape")]]
+
+
+def _some_items(dataset: Dataset) -> Iterable[object]:
+    if isinstance(dataset, IterableDataset):
+        return itertools.islice(dataset, _DATASET_SAMPLES)
+    rows = np.linspace(0, len(dataset) - 1, _DATASET_SAMPLES).astype(int)  # type: ignore[arg-type]
+    return (dataset[row] for row in np.unique(rows).tolist())

@@ -52,6 +52,14 @@ class _BoostingStagePlan(BoostingPlan):
 
 
 class _GradientBoosting(Boosting):
+    def _check_params(self) -> None:
+        super()._check_params()
+        if self.share_batches:
+            raise ValueError(
+                f"share_batches=True, but the members of {type(self).__name__} train one after "
+                "another. Leave it out, or use soft gradient boosting, whose members share them."
+            )
+
     def make_plan(self) -> BoostingPlan:
         return _BoostingStagePlan(self.init_, self._rate)
 

@@ -116,6 +116,10 @@ def _fit_inputs(ensemble: BaseEstimator, data: Data) -> Iterator[tuple[str, obje
     yield "the ensemble", type(ensemble)
     X = data.inputs.source
     yield "X", (column_names(X), _column_digests(X)) if is_frame(X) else X
+    if data.inputs.training_source is not X:
+        yield "the training side of X", data.inputs.training_source
+    for name, value in (data.inputs.loader or {}).items():
+        yield f"the {name} of X", type(value) if name == "generator" else value
     yield "y", data.labels
     yield "sample_weight (with class_weight)", data.weights
     yield "groups", data.groups

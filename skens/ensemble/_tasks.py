@@ -8,9 +8,11 @@ from typing import TypeVar
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.frozen import FrozenEstimator
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
+from skens._data._targets import targets_and_predictions
 from skens._utils._checks import check_option
 from skens._utils._typing import ArrayLike, InputLike
 from skens.combine._base import BaseCombiner
@@ -65,6 +67,13 @@ class EnsembleClassifier(ClassifierMixin, BaseEnsemble):
         A combiner's `threshold` takes the place of one half.
         """
         return _predict(self, X)
+
+    def score(
+        self, X: InputLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """The accuracy. A Dataset or DataLoader of (x, y) pairs needs no `y`."""
+        y, predicted = targets_and_predictions(self.predict, X, y)
+        return accuracy_score(y, predicted, sample_weight=sample_weight)
 
     @available_if(_uncertainty.pools_predictions)
     def predict_uncertainty(self, X: InputLike) -> Bunch:
@@ -134,6 +143,13 @@ class EnsembleRegressor(RegressorMixin, BaseEnsemble):
             return _predict(self, X)
         mean, parts = _uncertainty.variances(self, X)
         return mean, np.sqrt(parts.total)
+
+    def score(
+        self, X: InputLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """The R² of the predictions. A Dataset or DataLoader of (x, y) pairs needs no `y`."""
+        y, predicted = targets_and_predictions(self.predict, X, y)
+        return r2_score(y, predicted, sample_weight=sample_weight)
 
     @available_if(_uncertainty.pools_predictions)
     def predict_uncertainty(self, X: InputLike) -> Bunch:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, is_classifier
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 from sklearn.utils.metadata_routing import MetadataRequest
@@ -25,6 +26,8 @@ from torch.utils.data import DataLoader, Dataset
 from skens._data._data import Data, read_data
 from skens._data._hold_out import Fold
 from skens._data._inputs import Inputs
+from skens._data._loaders import is_streamed, piece_by_piece
+from skens._data._targets import targets_and_predictions
 from skens._table._frames import is_numeric_array
 from skens._training._adapter import NetAdapter
 from skens._training._batches import Batches, customizes_loader
@@ -283,6 +286,7 @@ class BaseNet(NeuralNet):
         self.batch_size_ = self.batch_size
         if self.batch_size == "auto":
             self.batch_size_ = _defaults.batch_size(len(data), is_builtin(self.module))
+        self.batch_size_ = (data.inputs.loader or {}).get("batch_size", self.batch_size_)
         self._partial = partial
         return replace(data, inputs=data.inputs.for_net(self))
 
@@ -329,8 +333,9 @@ class BaseNet(NeuralNet):
 
         Parameters
         ----------
-        X : data frame, array of any rank, sparse matrix, dict of arrays, or torch Dataset
-            The inputs.
+        X : data frame, array of any rank, sparse matrix, dict of arrays, Dataset or DataLoader
+            The inputs. A DataLoader's options take the place of `batch_size` and
+            `iterator_train__*`.
         y : array-like of shape (n_samples,) or (n_samples, n_outputs), optional
             The targets. A Dataset of (x, y) pairs needs none.
         sample_weight : array-like of shape (n_samples,), optional
@@ -397,6 +402,8 @@ class BaseNet(NeuralNet):
 
     def _predict(self, X: InputLike) -> np.ndarray:
         check_is_fitted(self)
+        if is_streamed(X):
+            return piece_by_piece(self._predict, X)
         inputs = self._inputs(X)
         if not hasattr(self, "head_"):
             raise ValueError(
@@ -404,6 +411,13 @@ class BaseNet(NeuralNet):
                 "know its labels. Call fit with max_epochs=0 before you load parameters into it."
             )
         return predict(self, inputs)
+
+    def score(
+        self, X: InputLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """Return the accuracy, or a regressor's R². A Dataset or DataLoader of pairs needs no y."""
+        metric = accuracy_score if is_classifier(self) else r2_score
+        return metric(*targets_and_predictions(self.predict, X, y), sample_weight=sample_weight)
 
     def notify(self, method_name: str, **details: Any) -> None:
         """Call a hook of the net and of each callback."""

@@ -12,6 +12,7 @@ from skorch import NeuralNetClassifier, NeuralNetRegressor
 from torch import nn
 
 from skens._data._data import Data
+from skens._data._loaders import piece_by_piece
 from skens._training._batches import Batches
 from skens._training._head import Head, mean_and_variance, primary
 from skens._training._skorch import scale_targets
@@ -342,7 +343,8 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
                 "return_std=True needs a variance, but the net was fitted without one. Fit it "
                 "with distribution='normal'."
             )
-        mean, variance = np.hsplit(predict_moments(self, self._inputs(X)), 2)
+        moments = piece_by_piece(lambda piece: predict_moments(self, self._inputs(piece)), X)
+        mean, variance = np.hsplit(moments, 2)
         return self._shaped(mean), self._shaped(np.sqrt(variance))
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:

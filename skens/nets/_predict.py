@@ -12,13 +12,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 from skorch import NeuralNet
-from skorch.dataset import unpack_data
 from torch import Tensor, nn
-from torch.utils.data import Subset
 
 from skens._data._inputs import Inputs
 from skens._stack._cache import Snapshot, cached
-from skens._training._batches import Pairs, as_tensors, loader_options, make_loader, needs_loader
+from skens._training._batches import loader_options, needs_loader
+from skens._training._datasets import inputs_to_predict
 from skens._training._head import Head, primary
 from skens._training._skorch import input_cast, is_skens_net, overridden
 from skens._utils._checks import check_option, first_line
@@ -167,7 +166,7 @@ def batch_size(net: NeuralNet, inputs: Inputs) -> int | None:
 
     A module's result may depend on its batch, so whatever predicts for a net cuts X in this way.
     """
-    size = loader_options(net, training=False)[1].get("batch_size", 1)
+    size = loader_options(net, inputs, training=False)[1].get("batch_size", 1)
     if size == -1:
         return None
     keeps_size = (
@@ -271,10 +270,5 @@ def _batches(net: NeuralNet, inputs: Inputs, rows: np.ndarray, cast: Cast) -> It
         for start in range(0, len(rows), size):
             yield inputs.take(rows[start : start + size], cast, keep=False)
         return
-    options = loader_options(net, training=False)[1]
-    X = inputs.source if inputs.is_dataset else inputs.for_dataset()
-    dataset = Subset(Pairs(X, None) if inputs.is_dataset else net.get_dataset(X), rows.tolist())
-    reordering = ("shuffle", "drop_last", "sampler", "batch_sampler")
-    options = {name: value for name, value in options.items() if name not in reordering}
-    for batch in make_loader(net, dataset, {**options, "batch_size": size}, training=False):
-        yield cast(as_tensors(unpack_data(batch)[0]))
+    for X in inputs_to_predict(net, inputs, rows, size):
+        yield cast(X)

@@ -27,6 +27,7 @@ BAD = {
     "n_estimators": [0, 2.5, "3"],
     "reinitialize": [3, []],
     "vectorize": ["yes"],
+    "share_batches": ["yes"],
     "warm_start": ["no"],
     "device": ["gpu", "cuda:99", []],
     "mixed_precision": ["bf16"],

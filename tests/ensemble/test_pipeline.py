@@ -28,7 +28,16 @@ from skens import (
     WassersteinCombiner,
 )
 from tests.helpers import Net, classifier, needs_gpu
-from tests.training.test_fallback import Recurrent
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 16, batch_first=True)
+        self.out = nn.Linear(16, 3)
+
+    def forward(self, x):
+        return self.out(self.lstm(x.view(-1, 2, 3))[0][:, -1])
 
 
 @pytest.mark.parametrize(

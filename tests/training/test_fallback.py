@@ -1,5 +1,7 @@
 """What the stacked trainer can't honour trains one by one, with the cause."""
 
+import re
+
 import pytest
 import torch
 from skorch import NeuralNetClassifier
@@ -80,6 +82,10 @@ class OwnFit(NeuralNetClassifier):
         return super().fit(X, y)
 
 
+class OwnLoader(torch.utils.data.DataLoader):
+    pass
+
+
 NETS = {
     "packed sequence": classifier(Packed),
     "calls item": classifier(Rescaling),
@@ -91,9 +97,7 @@ NETS = {
     "LBFGS": classifier(optimizer=torch.optim.LBFGS, lr=0.3, optimizer__max_iter=3, batch_size=-1),
     "callback Recorder": classifier(callbacks=[Recorder()]),
     "callback Freezer": classifier(callbacks=[Freezer("hidden.bias")]),
-    "iterator_train__collate_fn": classifier(
-        iterator_train__collate_fn=torch.utils.data.default_collate
-    ),
+    "an iterator_train or get_iterator of its own": classifier(iterator_train=OwnLoader),
     "overrides train_step": classifier(cls=OwnStep),
     "overrides fit": classifier(cls=OwnFit),
 }
@@ -104,6 +108,7 @@ def test_the_cause_is_given_and_the_members_learn(blobs, cause):
     ensemble = skens.VotingClassifier(NETS[cause], 2, random_state=0).fit(*blobs)
     assert not ensemble.vectorized_
     assert cause in ensemble.fallback_reason_
+    assert re.fullmatch(r".+; .+", ensemble.fallback_reason_)  # the cause, and then the remedy
     assert ensemble.score(*blobs) > 0.85
     with pytest.raises(ValueError, match=f"vectorize=True.*{cause}"):
         skens.VotingClassifier(NETS[cause], 2, vectorize=True).fit(*blobs)
