@@ -286,7 +286,8 @@ def _functions(names: str) -> list[Callable[..., Any]]:
 
 
 _ACTIVATIONS = "relu relu6 leaky_relu elu selu gelu silu mish softplus hardswish tanh sigmoid"
-_ELEMENTWISE = _functions(f"{_ACTIVATIONS} abs exp log neg sqrt square sin cos")
+_CASTS = [Tensor.long, Tensor.int, Tensor.bool, Tensor.float, Tensor.double]
+_ELEMENTWISE = [*_functions(f"{_ACTIVATIONS} abs exp log neg sqrt square sin cos"), *_CASTS]
 _ARITHMETIC, _ALONG_DIM = _functions("add sub mul div"), _functions("softmax log_softmax sum mean")
 RULES.update({f: f for f in _ELEMENTWISE})
 RULES.update({f: functools.partial(_arithmetic, f) for f in _ARITHMETIC})

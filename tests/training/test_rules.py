@@ -8,6 +8,15 @@ from skens._stack._execute import Executor
 from tests.helpers import Net64, classifier
 from tests.training.test_equivalence import both_paths
 
+
+class Category(nn.Embedding):
+    """Takes its indices from a column of floats, and joins their embedding to the others."""
+
+    def forward(self, x):
+        index = x[:, 0].detach().sigmoid().mul(3).long()
+        return torch.cat([super().forward(index), x[:, 1:]], dim=1)
+
+
 # Each makes a layer, and gives the shape in which it takes a row's 16 values.
 LAYERS = {
     "layer norm": (lambda: nn.LayerNorm(4, eps=0.01), (4, 4)),
@@ -16,6 +25,7 @@ LAYERS = {
     "group norm without weights": (lambda: nn.GroupNorm(2, 16, affine=False), (16,)),
     "1-D convolution": (lambda: nn.Conv1d(4, 4, 3, padding=1), (4, 4)),
     "2-D convolution": (lambda: nn.Conv2d(1, 4, 3), (1, 4, 4)),
+    "embedding of a column": (lambda: Category(4, 1), (16,)),
     "pooling": (lambda: nn.MaxPool1d(3, 1, 1), (4, 4)),
     "encoder": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), (4, 4)),
 }
