@@ -9,7 +9,8 @@ import operator
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -190,6 +191,26 @@ class ModuleState:
         for array, saved in self._arrays:
             if array.tobytes() != saved:
                 array[...] = np.frombuffer(saved, array.dtype).reshape(array.shape)
+
+
+@contextmanager
+def restored_on_error(states: Sequence[ModuleState]) -> Iterator[None]:
+    """If the block raises, put back the attributes and the tensors' values that it began with."""
+    tensors: list[torch.Tensor] = []
+    for state in states:
+        state.save()
+        tensors += filter(torch.is_tensor, state.constants)
+        tensors += (each for layer in state.layers for each in layer.buffers(recurse=False))
+    saved = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+    except BaseException:
+        for state in states:
+            state.restore()
+        for tensor, values in zip(tensors, saved, strict=True):
+            if tensor.layout == torch.strided and not torch.equal(tensor, values):
+                tensor.detach().copy_(values)
+        raise
 
 
 def _contents(cell: types.CellType) -> object:

@@ -16,6 +16,7 @@ from skens._stack._kernels import Kernel
 from skens._stack._links import cross_entropy
 from skens._stack._program import NotStackableError
 from skens._stack._stack import Stack
+from skens._stack._state import ModuleState, restored_on_error
 from skens._training._adapter import NetAdapter
 from skens._training._batches import Batch
 from skens._training._graphs import GraphRunner
@@ -25,6 +26,7 @@ from skens._training._precision import autocast, mixed
 from skens._training._step import (
     Outputs,
     Step,
+    has_stock_criterion,
     have_same_loss,
     member_copy,
     split_output,
@@ -111,11 +113,15 @@ class StackedSteps(Steps):
         self._needs_all_outputs = self.lead.head.several and not all(
             map(takes_one_output, self.nets)
         )
+        # A criterion of the user's may count its calls, and a step that fails is taken again.
+        self._criteria = [
+            ModuleState(net.criterion_) for net in self.nets if not has_stock_criterion(net)
+        ]
         weights = [tensor for tensor in self._stack.tensors if tensor.requires_grad]
         self._graphs = GraphRunner(weights) if replay else None
 
     def step(self, batch: Batch) -> Outcome:
-        """Take a step; or raise `NotStackableError`, and leave the stack as it was before."""
+        """Take a step; or raise `NotStackableError`, and leave all as it was before."""
         if self.training and self.settings_may_differ:
             self._optimizer.read_settings()
             self.settings_may_differ = False
@@ -127,7 +133,8 @@ class StackedSteps(Steps):
     def _passes(self, batch: Batch) -> Outcome:
         kernel = self._record(self.lead.prepare(batch, training=self.training)[0].X)
         if self._graphs is None or self._stack.varies or not kernel.is_on_gpu:
-            return self._compute_gradients(kernel, batch)
+            with restored_on_error(self._criteria):
+                return self._compute_gradients(kernel, batch)
         return self._graphs.run(
             functools.partial(self._compute_gradients, kernel), batch, key=kernel
         )

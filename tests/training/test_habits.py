@@ -9,7 +9,12 @@ import torch
 from numpy.testing import assert_allclose
 from torch import nn
 
-from skens import FusionClassifier, VotingClassifier, VotingRegressor
+from skens import (
+    AdversarialTrainingClassifier,
+    FusionClassifier,
+    VotingClassifier,
+    VotingRegressor,
+)
 from tests.helpers import Net, Net64, batch_norm, classifier, regressor, weights_of
 
 SCALE = 1.0
@@ -158,6 +163,38 @@ def test_a_step_that_fails_in_the_stack_is_undone_and_taken_one_by_one(blobs, st
     assert_same_members(automatic, looped)
     with pytest.raises(ValueError, match=r"vectorize=True.*calls item"):
         VotingClassifier(net, 3, vectorize=True).fit(*blobs)
+
+
+class FailsOnSecondPass(Rationed):
+    def __init__(self):
+        super().__init__()
+        self.steps = 1
+
+
+class CountingLoss(nn.CrossEntropyLoss):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.rows = 0, torch.zeros(())
+        self.register_buffer("labels", torch.zeros(()))
+
+    def forward(self, logits, y):
+        self.calls += 1
+        self.rows += len(y)
+        self.labels += y.sum()
+        return super().forward(logits, y)
+
+
+def test_a_step_that_fails_after_the_criterion_leaves_no_trace_in_it(blobs, stack_sizes):
+    net = classifier(FailsOnSecondPass, criterion=CountingLoss, max_epochs=1)
+    automatic, looped = (
+        AdversarialTrainingClassifier(net, 2, random_state=0, vectorize=flag).fit(*blobs)
+        for flag in ("auto", False)
+    )
+    assert stack_sizes == [2]
+    assert not automatic.vectorized_
+    for one, other in zip(automatic.estimators_, looped.estimators_, strict=True):
+        for name in ("calls", "rows", "labels"):
+            assert getattr(one.criterion_, name) == getattr(other.criterion_, name) > 0
 
 
 @pytest.mark.parametrize("uniform", [random.random, np.random.default_rng(0).random])
