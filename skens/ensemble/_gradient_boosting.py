@@ -90,10 +90,11 @@ class _SoftBoostingPlan(BoostingPlan):
 
     def loss(self, step: Step) -> torch.Tensor:
         terms = self.rate * step.scores
-        after = self.fixed_sum(step) + terms.cumsum(0)
-        step._prediction = step._head.output(after[-1].detach()).expand_as(step.output)
+        # No term is subtracted again: under L1Loss, rounding would give the median's row a sign.
+        sums = torch.cat([self.fixed_sum(step)[:1], terms]).cumsum(0)
+        step._prediction = step._head.output(sums[-1].detach()).expand_as(step.output)
         # The later members' targets depend on the earlier ones, which learn from that too.
-        return self.member_losses(step, after - terms).sum()
+        return self.member_losses(step, sums[:-1]).sum()
 
 
 class _SoftBoosting(Boosting):

@@ -192,6 +192,13 @@ def generate(seed):
     if UNLOGGED_RANDOM not in groups and rng.random() < 0.15:
         callbacks = [*callbacks, EarlyStopping("train_loss", patience=1, threshold=0.03)]
 
+    if strategy == "AdversarialTraining":
+        # Behind a batch norm, L1Loss can have no gradient, and the step would follow its rounding.
+        criteria = [
+            {"criterion": nn.SmoothL1Loss} if each["criterion"] is nn.L1Loss else each
+            for each in criteria
+        ]
+
     def own_settings():
         return {
             "lr": rng.choice([0.003, 0.01, 0.03]),

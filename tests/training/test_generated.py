@@ -35,7 +35,7 @@ def counts_of(net):
     states = net.optimizer_.state_dict()["state"]
     return {
         "counters": [each for each in net.module_.buffers() if not each.is_floating_point()],
-        "trained": [sorted(states), [each.get("step", 0) for each in states.values()]],
+        "trained": {index: state.get("step", 0) for index, state in states.items()},
         "batches": net.history[:, "train_batch_count"],
     }
 
@@ -57,7 +57,9 @@ def check(case):
         assert not first.any() or not torch.equal(first, second), "the members share their draws"
     if not case.is_repeatable and not stacked.make_plan().together:
         changed = case.fit("auto", keep=int(modules[0].key))
-        assert_close(state_of(changed.estimators_[0]), state_of(stacked.estimators_[0]))
+        # Members that fall back draw in another order, from a step that depends on all of them.
+        if "go different ways" not in f"{stacked.fallback_reason_} {changed.fallback_reason_}":
+            assert_close(state_of(changed.estimators_[0]), state_of(stacked.estimators_[0]))
         assert not torch.equal(changed.estimators_[1].module_.first.weight, modules[1].first.weight)
 
     X = case.data()[0][:4]
@@ -77,6 +79,18 @@ def test_generated_cases(part):
             raise AssertionError(f"{case} fails") from error
     print(*(f"{count:6} {why or 'stacked'}" for why, count in reasons.most_common()), sep="\n")  # noqa: T201
     assert reasons[None] >= 0.8 * len(cases)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(331, id="a second pass takes a new branch after the criterion was called"),
+        pytest.param(2165, id="soft boosting with L1Loss starts at one row's target"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_rare_case(seed):
+    assert check(generate(seed)) is None
 
 
 def test_the_quick_run_has_nearly_every_layer():

@@ -165,6 +165,32 @@ def test_a_step_that_fails_in_the_stack_is_undone_and_taken_one_by_one(blobs, st
         VotingClassifier(net, 3, vectorize=True).fit(*blobs)
 
 
+class Noisy(Net64):
+    """Keeps the sum of its draws. Its branch goes the other way from step `turn` on."""
+
+    def __init__(self, turn):
+        super().__init__()
+        self.turn = turn
+        self.register_buffer("steps", torch.zeros(()))
+        self.register_buffer("drawn", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training:
+            self.steps += 1
+            self.drawn += torch.rand_like(self.drawn)
+        return super().forward(x / 2 if self.steps >= self.turn else x)
+
+
+def test_a_step_that_took_the_wrong_branch_draws_the_same_numbers_again(blobs):
+    turning, straight = (
+        VotingClassifier(classifier(Noisy, module__turn=turn), 2, random_state=0, vectorize=True)
+        .fit(*blobs)
+        .estimators_[0]
+        for turn in (3, 1000)
+    )
+    assert turning.module_.drawn == straight.module_.drawn > 0
+
+
 class FailsOnSecondPass(Rationed):
     def __init__(self):
         super().__init__()
