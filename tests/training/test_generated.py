@@ -69,6 +69,7 @@ def check(case):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.filterwarnings("ignore:.* diverged")  # a few in thousands do, on both paths
 @pytest.mark.parametrize("part", range(N_PARTS))
 def test_generated_cases(part):
     reasons, cases = Counter(), list(map(generate, range(part, N_CASES, N_PARTS)))
