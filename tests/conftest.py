@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 from sklearn.datasets import make_classification
@@ -33,3 +35,11 @@ def stack_sizes(monkeypatch):
 
     monkeypatch.setattr(_local, "train_group", counted)
     return sizes
+
+
+@pytest.fixture(autouse=True)
+def _default_sigint():
+    """Let Ctrl-C raise, although a shell starts a background job with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

@@ -54,9 +54,7 @@ regressor = functools.partial(helpers.regressor, criterion=SquaredError)
 @pytest.fixture
 def ctrl_c(monkeypatch):
     """`ctrl_c(n)` sends the signal during the n-th loss from now on, counted over all members."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield functools.partial(monkeypatch.setattr, Interrupting, "calls_left")
-    signal.signal(signal.SIGINT, previous)
+    return functools.partial(monkeypatch.setattr, Interrupting, "calls_left")
 
 
 def interrupted(call, *data, match="only partly trained"):
