@@ -108,7 +108,8 @@ def test_solver_settings(name):
     X = table(sizes)
     combiner = WassersteinCombiner(**settings).fit(X)
     module, expected = check_eager(combiner, X), combiner.predict_proba(X)
-    assert_close(module(torch.tensor(X)), expected, 1e-8)
+    # Rounding grows by reg_m / reg, which is up to 1e8 here.
+    assert_close(module(torch.tensor(X)), expected, 1e-7)
     given = tensors(X).requires_grad_()
     found = module.float()(given)
     assert_close(found, expected, 1e-3)
