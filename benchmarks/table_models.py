@@ -109,14 +109,15 @@ def catboost(X, y, X_test, classify, seed):
     return predicted(model.fit(X, y, cat_features=names), X_test, classify)
 
 
-def realmlp(X, y, X_test, classify, seed):
-    """One net with the tuned defaults, early stopping on log loss, and no label smoothing."""
+def realmlp(X, y, X_test, classify, seed, n_folds=1):
+    """A net for each fold, with the tuned defaults, stopped on log loss and without smoothing."""
     import pytabkit
 
     names = text_columns(X)
     medians = X.drop(columns=names).median()
     X, X_test = (frame.fillna(medians) for frame in as_categories(X, X_test, names))
     options = {"device": "cpu", "n_threads": 1, "random_state": seed, "verbosity": 0}
+    options["n_cv"] = n_folds
     if classify:
         model = pytabkit.RealMLP_TD_Classifier(
             val_metric_name="cross_entropy", use_ls=False, **options

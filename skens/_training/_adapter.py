@@ -18,9 +18,9 @@ from skens._data._loaders import picks_rows
 from skens._stack._recorder import Recorder
 from skens._training._batches import Batch, Batches, loader_options, needs_loader
 from skens._training._datasets import check_given_loader
-from skens._training._divergence import check_finite, warn_if_grown
+from skens._training._divergence import diverged, last_loss, warn_if_grown
 from skens._training._head import Head
-from skens._training._jobs import Job
+from skens._training._jobs import Job, Status
 from skens._training._plan import Schedule
 from skens._training._precision import check_can_mix
 from skens._training._probe import probe
@@ -60,6 +60,8 @@ class NetAdapter:
         self.fallback_reason: str | None = None
         self._is_ours = is_skens_net(net)
         self.step = self.epoch = 0
+        self.status: Status | None = None
+        self.time_fraction = self.seconds = 0.0  # of its time limit that is used; its time so far
         self._rates: list[Any] = []
         self.snapshots: list[NeuralNet] = []
         self._new_snapshots: list[NeuralNet] = []
@@ -81,8 +83,9 @@ class NetAdapter:
         batch_seed = seed if job.shared_seed is None else job.shared_seed
         with seeded(derive(batch_seed if split_seed is None else split_seed, _SPLIT)):
             fold, rng = job.hold_out or Fold(seed), draw_generator(seed)
-            sides = make_batches(net, data, rows, self.plan, rng, fold, stops=stops, shared=shared)
-            self.training, self.validation = sides
+            self.training, self.validation = make_batches(
+                net, data, rows, self.plan, rng, fold, sides=job.split, stops=stops, shared=shared
+            )
         self.training.seed = derive(batch_seed, _LOAD)
         if self.validation is not None:  # members with the same validation rows load them once
             self.validation.seed, self.validation.shared = derive(fold.seed, _LOAD, 0), True
@@ -239,7 +242,8 @@ class NetAdapter:
         """The factor on the learning rates in the next step, or None if the net sets them."""
         if self.rate_factors is None:
             return None
-        return float(self.rate_factors[min(self.step, len(self.rate_factors) - 1)])
+        step = max(self.step, int(self.time_fraction * self.n_steps))
+        return float(self.rate_factors[min(step, len(self.rate_factors) - 1)])
 
     def _rate(self) -> float:
         """The first parameter group's learning rate in the next step."""
@@ -292,8 +296,12 @@ class NetAdapter:
 
     def end_epoch(self) -> bool:
         """End an epoch, and return whether training continues."""
-        unchecked = self.training.data.inputs.is_dataset
-        check_finite(self.name, self.net.history, self.epoch, self._rates[-1], unchecked=unchecked)
+        if not math.isfinite(loss := last_loss(self.net.history)):
+            if self.job.search is None:
+                unchecked = self.training.data.inputs.is_dataset
+                raise diverged(self.name, loss, self.epoch, self._rates[-1], unchecked=unchecked)
+            self.status = "diverged"
+            return False
         self.set_rates(None if self.rate_factors is None else 1.0)  # a Checkpoint saves them
         with stoppable_by_callbacks() as stops:
             self.notify("on_epoch_end", **self._datasets())
@@ -313,14 +321,16 @@ class NetAdapter:
         """End the training, and leave the net's own learning rates in its optimizer."""
         self.set_rates(None if self.rate_factors is None else 1.0)
         if self.stopping is not None:
-            self.stopping.restore_best(self.net.module_)
+            # The last steps before a time limit had the lowest learning rates.
+            if not (self.status == "stopped" and self.stopping.best_epoch == self.epoch - 1):
+                self.stopping.restore_best(self.net.module_)
             self.net.best_epoch_ = self.stopping.best_epoch
         self.notify("on_train_end", X=self._X, y=self._y)
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         self.net.module_.eval()
         self._ended = True
-        if self.epoch and self.net.history and not self.active:
+        if self.epoch and self.net.history and not self.active and self.job.search is None:
             warn_if_grown(self.name, self.net.history, self._rates[-1], self._usual_loss)
 
     def _usual_loss(self) -> float:
@@ -331,7 +341,7 @@ class NetAdapter:
         return float(np.mean((y / getattr(self.net, "target_scale_", 1)) ** 2))
 
     def end_interrupted(self) -> None:
-        """End a training that Ctrl-C has cut short. Its history keeps the whole epochs."""
+        """End a training at Ctrl-C or a time limit. Its history keeps the whole epochs."""
         if self._ended or not self.epoch:
             return
         self.snapshots += self._new_snapshots

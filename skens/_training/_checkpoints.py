@@ -18,7 +18,7 @@ from skens._utils._warnings import warn
 
 SUFFIX = ".checkpoint"
 _CHECKSUM_BYTES = 4
-_POSITION = ("step", "epoch", "active", "stacked", "fallback_reason")  # of a NetAdapter
+_POSITION = ("step", "epoch", "active", "status", "stacked", "fallback_reason")  # of a NetAdapter
 START_ANEW = "To start anew, delete that folder or set another checkpoint_dir."
 
 

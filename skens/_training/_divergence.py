@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -26,17 +25,17 @@ def _advice(rate: float) -> str:
     return f"Lower lr={rate}, scale X and y, or add a GradientNormClipping callback."
 
 
-def check_finite(name: str, history: History, number: int, rate: float, *, unchecked: bool) -> None:
-    """Raise if epoch `number`, the last in `history`, ended in a loss that is not finite.
+def last_loss(history: History) -> float:
+    """The loss of the last training batch."""
+    return (_losses(history[-1]) or [0.0])[-1]
 
-    `unchecked` says that the inputs are not known to be finite.
-    """
-    loss = (_losses(history[-1]) or [0.0])[-1]
-    if not math.isfinite(loss):
-        raise ValueError(
-            f"{name} diverged: its loss is {loss} in epoch {number}. {_advice(rate)}"
-            + " If the Dataset X gives NaN or infinity, drop those items." * unchecked
-        )
+
+def diverged(name: str, loss: float, epoch: int, rate: float, *, unchecked: bool) -> ValueError:
+    """The error for a loss that is not finite. `unchecked` inputs may not be finite either."""
+    return ValueError(
+        f"{name} diverged: its loss is {loss} in epoch {epoch}. {_advice(rate)}"
+        + " If the Dataset X gives NaN or infinity, drop those items." * unchecked
+    )
 
 
 def warn_if_grown(name: str, history: History, rate: float, usual: Callable[[], float]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 import torch
 from sklearn import get_config
@@ -18,6 +20,20 @@ from skens._training._skorch import is_skens_net, overridden
 from skens._utils._seeds import seeded
 from skens._utils._tensors import float_type
 from skens._utils._typing import Array
+
+
+class OnRows(ABC):
+    """An estimator of ours that is no net, and reads the table that the members have encoded."""
+
+    @abstractmethod
+    def _fit_rows(
+        self, data: Data, train: np.ndarray, valid: np.ndarray | None, deadline: float
+    ) -> float:
+        """Fit, and return the fraction of the training that was done by the `deadline`."""
+
+    @abstractmethod
+    def _predict_rows(self, inputs: Inputs, rows: np.ndarray | None) -> np.ndarray:
+        """Predict probabilities or values, of shape (n_rows, n_outputs)."""
 
 
 def why_foreign(estimator: BaseEstimator) -> str | None:
@@ -91,6 +107,8 @@ def predict_foreign(
     estimator: BaseEstimator, inputs: Inputs, rows: np.ndarray | None, *, classify: bool
 ) -> np.ndarray:
     """Return an estimator's probabilities or predictions, of shape (n_rows, n_outputs)."""
+    if isinstance(estimator, OnRows):
+        return estimator._predict_rows(inputs, rows)
     X = inputs.subset(rows)
     if is_plain_net(estimator):
         X = _as_floats(X, float_type(estimator.module_))

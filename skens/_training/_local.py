@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,17 +14,19 @@ from skorch import NeuralNet
 from skens._data._data import Data
 from skens._training._adapter import NetAdapter, draw_generator
 from skens._training._checkpoints import Checkpoint, Folder
-from skens._training._foreign import fit_foreign, why_foreign
+from skens._training._foreign import OnRows, fit_foreign, why_foreign
 from skens._training._grouping import make_groups
-from skens._training._jobs import Job, Result
+from skens._training._jobs import Job, Result, Search
 from skens._training._lockstep import refuse_fallback
-from skens._training._loop import train_group
+from skens._training._loop import MakeEngine, train_group
 from skens._training._memory import check_members_fit
 from skens._training._monitor import Report, TrainingMonitor
 from skens._training._plan import Plan
 from skens._training._progress import JobProgress
+from skens._training._pruning import Pruner
 from skens._training._skorch import move
 from skens._training._state import UNPICKLABLE
+from skens._training._time_limit import OutOfTime, TimeLimit
 from skens._training._workers import GENERATORS
 from skens._utils._checks import first_line
 from skens._utils._warnings import warn
@@ -47,7 +50,7 @@ def train_locally(
     net_jobs = [job for job in jobs if not why_foreign(job.estimator)]
     members: list[NetAdapter] = []
     results = {job: Result(job.estimator) for job in jobs}
-    interrupt = None
+    limit, interrupt = TimeLimit(jobs[0].search or Search(), jobs), None
     try:
         with GENERATORS if net_jobs else contextlib.nullcontext():
             # Every net is set up, and so checked, before any is trained.
@@ -58,25 +61,52 @@ def train_locally(
                 raise refuse_fallback(next(filter(None, reasons)))
             TrainingMonitor(members, report).report()
             # The others go first, since only their own fit can tell what they refuse.
+            seconds = 0.0  # that the next is expected to take, if it can't be stopped
             for job in (job for job in jobs if why_foreign(job.estimator)):
-                results[job] = _train_foreign(job, data, settings)
+                if limit.begin([job], seconds):
+                    results[job] = _train_foreign(job, data, settings, limit.end)
+                    seconds = 0.0 if isinstance(job.estimator, OnRows) else results[job].seconds
                 if report is not None:
                     report({job.name: JobProgress(1.0)})
+            pruner = jobs[0].search and Pruner(members)
             for group, make_engine in groups:
-                checkpoint = settings.folder and Checkpoint(
-                    settings.folder, group[0].job.file, group
-                )
-                train_group(group, make_engine, TrainingMonitor(group, report, checkpoint or None))
+                folder, file = settings.folder, group[0].job.file
+                checkpoint = folder and Checkpoint(folder, file, group)
+                monitor = TrainingMonitor(group, report, checkpoint or None, pruner or None, limit)
+                if limit.begin([member.job for member in group]):
+                    _train_timed(group, make_engine, monitor)
     except KeyboardInterrupt as caught:
         interrupt = caught
         for member in members:
             member.end_interrupted()
+    except Exception as error:
+        if jobs[0].search is None:
+            raise
+        return [Result(job.estimator, error=error) for job in jobs], None
     for member in members:
         samples, snapshots = _samples(member.job, member.training.drawn), tuple(member.snapshots)
         results[member.job] = Result(
-            member.net, samples, snapshots, member.fallback_reason, member.fraction_done
+            *(member.net, samples, snapshots, member.fallback_reason),
+            *(member.fraction_done, member.status, member.seconds),
         )
     return list(results.values()), interrupt
+
+
+def _train_timed(
+    group: Sequence[NetAdapter], make_engine: MakeEngine, monitor: TrainingMonitor
+) -> None:
+    """Train a group until it ends or its time is up, and share its time out by the steps."""
+    start = time.perf_counter()
+    try:
+        train_group(group, make_engine, monitor)
+    except OutOfTime:
+        for member in group:
+            member.status = "stopped" if member.active else member.status
+            member.end_interrupted()
+    finally:
+        per_step = (time.perf_counter() - start) / max(1, sum(member.step for member in group))
+        for member in group:
+            member.seconds = per_step * member.step
 
 
 def _set_up(jobs: list[Job], data: Data, settings: Settings, members: list[NetAdapter]) -> None:
@@ -97,14 +127,19 @@ def _module_size(job: Job) -> Hashable:
     return job.kind, *(repr(parts[name]).partition(" at 0x")[0] for name in sorted(shown))
 
 
-def _train_foreign(job: Job, data: Data, settings: Settings) -> Result:
+def _train_foreign(job: Job, data: Data, settings: Settings, deadline: float) -> Result:
     """Train an estimator by its own `fit`. Its checkpoint is the fitted estimator."""
     rows, folder = np.arange(len(data)) if job.rows is None else job.rows, settings.folder
     rows = job.plan.rows(rows, draw_generator(job.seed))
     estimator = None if folder is None else folder.read(job.file)
+    start, done = time.perf_counter(), 1.0
     if estimator is None:
-        fit_foreign(estimator := job.estimator, data, rows, job.seed, partial=job.partial)
-        if folder is not None:
+        estimator = job.estimator
+        if job.split is not None:
+            done = estimator._fit_rows(data, *job.split, deadline)
+        else:
+            fit_foreign(estimator, data, rows, job.seed, partial=job.partial)
+        if folder is not None and done == 1:
             try:
                 folder.write(job.file, estimator)
             except UNPICKLABLE as error:
@@ -112,7 +147,11 @@ def _train_foreign(job: Job, data: Data, settings: Settings) -> Result:
                     f"checkpoint_dir can't hold {job.name} ({first_line(error)}), so a resumed "
                     "fit trains it again. Make it picklable."
                 )
-    return Result(estimator, _samples(job, rows), (), settings.reasons[job.name], 1.0)
+    return Result(
+        *(estimator, _samples(job, rows), (), settings.reasons[job.name], done),
+        status=None if done == 1 else "stopped",
+        seconds=time.perf_counter() - start,
+    )
 
 
 def _samples(job: Job, rows: np.ndarray) -> np.ndarray | None:

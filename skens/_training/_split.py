@@ -44,14 +44,16 @@ def make_batches(
     rng: np.random.Generator,
     fold: Fold,
     *,
+    sides: tuple[np.ndarray, np.ndarray] | None,
     stops: bool,
     shared: bool,
 ) -> tuple[Batches, Batches | None]:
     """Return the training and validation batches of a net that is given `rows` of `data`.
 
-    A net that `stops` early by default holds out its `fold`, unless it has a `train_split`. The
-    split comes before the plan draws its rows, so that no row has copies on both sides. With
-    `shared` batches, the draw becomes a weight on each row.
+    `sides` are its training and validation rows, where the caller has chosen them. Otherwise a net
+    that `stops` early by default holds out its `fold`, unless it has a `train_split`. The split
+    comes before the plan draws its rows, so that no row has copies on both sides. With `shared`
+    batches, the draw becomes a weight on each row.
     """
     is_stream, whole = data.inputs.is_stream, as_dataset(net, data, training=True)
     if is_stream and len(rows) < len(data):
@@ -59,7 +61,8 @@ def make_batches(
             "holding rows out for cv, stacking, a combiner that learns or n_iter_no_change",
             "Use an ensemble without those",
         )
-    sides = split_off(data, rows, fold) if stops and not net.train_split else None
+    if sides is None and stops and not net.train_split:
+        sides = split_off(data, rows, fold)
     if sides is not None and len(sides[0]) >= plan._min_rows:
         train, valid = _subsets(whole, *sides)
     else:

@@ -78,12 +78,39 @@ class Trainer:
         if self.vectorize is True and any(reasons.values()):
             raise refuse_fallback(next(filter(None, reasons.values())))
         settings = Settings(self.vectorize, reasons, folder, later.count(None))
-        by_name, interrupt = self._distribute(jobs, settings)
+        by_name, interrupt = self._run(*self._cut(jobs, folder), settings)
         results = [by_name.get(job.name) or Result(job.estimator) for job in jobs]
         self.results += [pair for pair in zip(jobs, results, strict=True) if pair[1].fraction_done]
         if interrupt is not None:
             raise interrupt
         return results
+
+    @property
+    def n_workers(self) -> int:
+        """The number of tasks that can run at a time."""
+        return self._workers().count
+
+    def train_tasks(
+        self, tasks: Sequence[list[Job]], n_later: int
+    ) -> tuple[list[list[Result]], KeyboardInterrupt | None]:
+        """Run a search's tasks, each whole in one worker. `n_later` jobs are yet to come.
+
+        Returns each task's results, which the trainer doesn't keep, and any Ctrl-C that came.
+        """
+        jobs = [job for task in tasks for job in task]
+        if self.progress is not None:
+            self.progress.begin([job.name for job in jobs], [None] * n_later)
+        counts = Counter(job.kind for job in jobs)
+        reasons = {job.name: self._reason(job, counts) for job in jobs}
+        # A search's jobs have names of their own, so any workers find their checkpoints.
+        folder = self.folder and self.folder._replace(prefix="0-")
+        settings = Settings(self.vectorize, reasons, folder or None, 0)
+        by_name, interrupt = self._run(list(tasks), self._workers(), settings)
+        found = [[by_name.get(job.name) or Result(job.estimator) for job in t] for t in tasks]
+        return found, interrupt
+
+    def _workers(self) -> Workers:
+        return Workers(self.n_jobs, default=max(1, len(self.devices)))
 
     def _reason(self, job: Job, counts: Counter[str]) -> str | None:
         """What rules out stacking a job with others, as far as that shows before it is set up."""
@@ -97,20 +124,26 @@ class Trainer:
             return "there is only one network to train at a time; use voting with several members"
         return None
 
-    def _distribute(
-        self, jobs: Sequence[Job], settings: Settings
-    ) -> tuple[dict[str, Result], KeyboardInterrupt | None]:
-        """Cut independent jobs into one task for each worker or device, and run the tasks."""
+    def _cut(
+        self, jobs: Sequence[Job], folder: Folder | None
+    ) -> tuple[list[list[Job]], Workers | None]:
+        """Cut independent jobs into one task for each worker or device."""
         workers, n_tasks = None, 1
         if len(jobs) > 1 and not jobs[0].plan.together:
-            workers = Workers(self.n_jobs, default=max(1, len(self.devices)))
+            workers = self._workers()
             n_tasks = min(len(jobs), max(workers.count, len(self.devices)))
-            if settings.folder is not None:  # a resumed fit makes the same stacks on any workers
-                n_tasks = settings.folder.read("shares") or n_tasks
-                settings.folder.write("shares", n_tasks)
+            if folder is not None:  # a resumed fit makes the same stacks on any workers
+                n_tasks = folder.read("shares") or n_tasks
+                folder.write("shares", n_tasks)
         ordered = [job for alike in group_by(jobs, lambda job: job.kind) for job in alike]
-        parts = enumerate(np.array_split(np.arange(len(ordered)), n_tasks))
-        tasks = [self._on_device([ordered[i] for i in part], number) for number, part in parts]
+        parts = np.array_split(np.arange(len(ordered)), n_tasks)
+        return [[ordered[i] for i in part] for part in parts], workers
+
+    def _run(
+        self, tasks: list[list[Job]], workers: Workers | None, settings: Settings
+    ) -> tuple[dict[str, Result], KeyboardInterrupt | None]:
+        """Run the tasks, and return the results by the jobs' names."""
+        tasks = [self._on_device(task, number) for number, task in enumerate(tasks)]
         report = None if self.progress is None else self.progress.update
         results: list[Result] = []
         if workers is not None and workers.elsewhere:
@@ -121,7 +154,8 @@ class Trainer:
                 results += done
                 if interrupt is not None:
                     break
-        return dict(zip((job.name for job in ordered), results, strict=False)), interrupt
+        names = (job.name for task in tasks for job in task)
+        return dict(zip(names, results, strict=False)), interrupt
 
     def _on_device(self, jobs: list[Job], task: int) -> list[Job]:
         """The jobs of a task, on its device."""

@@ -11,8 +11,10 @@ from skens.ensemble._gradient_boosting import (
     SoftGradientBoostingClassifier,
     SoftGradientBoostingRegressor,
 )
+from skens.ensemble._hyper import HyperEnsembleClassifier, HyperEnsembleRegressor
 from skens.ensemble._snapshot import SnapshotEnsembleClassifier, SnapshotEnsembleRegressor
 from skens.ensemble._stacking import StackingClassifier, StackingRegressor
+from skens.ensemble._trees import TableBoostingClassifier, TableBoostingRegressor
 from skens.ensemble._voting import VotingClassifier, VotingRegressor
 
 __all__ = [
@@ -26,12 +28,16 @@ __all__ = [
     "FusionRegressor",
     "GradientBoostingClassifier",
     "GradientBoostingRegressor",
+    "HyperEnsembleClassifier",
+    "HyperEnsembleRegressor",
     "SnapshotEnsembleClassifier",
     "SnapshotEnsembleRegressor",
     "SoftGradientBoostingClassifier",
     "SoftGradientBoostingRegressor",
     "StackingClassifier",
     "StackingRegressor",
+    "TableBoostingClassifier",
+    "TableBoostingRegressor",
     "VotingClassifier",
     "VotingRegressor",
 ]

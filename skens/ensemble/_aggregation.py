@@ -22,6 +22,11 @@ class Aggregation:
     def __init__(self, members: Members) -> None:
         self.members = members
 
+    @property
+    def weights(self) -> np.ndarray:
+        """How much each member counts, relative to the others."""
+        return np.ones(len(self.members.names))
+
     def member_outputs(self, inputs: Inputs, rows: Rows) -> Outputs:
         """Each member's columns of `transform`."""
         return self.members.predict(inputs, rows)
@@ -60,6 +65,29 @@ class Aggregation:
     def predict_steps(self) -> list[nn.Module]:
         """`predict` as a sequence of torch modules."""
         return [*self.transform_steps(), Formula(mean_of_blocks, len(self.members.names))]
+
+
+class WeightedMean(Aggregation):
+    """The mean of the members' predictions by weights that sum to 1."""
+
+    def __init__(self, members: Members, weights: np.ndarray) -> None:
+        super().__init__(members)
+        self._weights = weights
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self._weights
+
+    def combine(self, table: np.ndarray) -> np.ndarray:
+        blocks = table.reshape(len(table), len(self._weights), -1)
+        return (blocks * self._weights[:, None].astype(table.dtype)).sum(axis=1)
+
+    def predict_steps(self) -> list[nn.Module]:
+        return [*self.transform_steps(), Formula(_weighted_blocks, weights=self._weights[:, None])]
+
+
+def _weighted_blocks(table: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return (table.reshape(table.shape[0], weights.shape[0], -1) * weights).sum(1)
 
 
 def side_by_side(outputs: Outputs) -> np.ndarray:

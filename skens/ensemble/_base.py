@@ -21,6 +21,7 @@ from skens._data._loaders import is_streamed, piece_by_piece
 from skens._export import to_torch
 from skens._export._parts import Formula, check_not_overridden, first_column
 from skens._stack._cache import forget
+from skens._training._checkpoints import Folder
 from skens._training._divergence import undone_on_error
 from skens._training._plan import Plan
 from skens._utils._bar import rows_bar
@@ -193,7 +194,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
             )
         if type(self).__hash__ is None:
             raise TypeError(f"{name} is not hashable. Decorate it with @dataclass(eq=False).")
-        check_positive("n_estimators", self.n_estimators, integer=True)
+        check_positive("n_estimators", getattr(self, "n_estimators", 1), integer=True)
         Reinitializer.of(self.reinitialize)
         check_option("vectorize", self.vectorize, ["auto", True, False])
         check_option("share_batches", self.share_batches, [True, False])
@@ -265,6 +266,32 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         """Train new members. Returns their out-of-fold predictions, if there are folds."""
         self._check_params()
         templates = read_templates(self)
+        data, folder = self._begin_fit(templates, arguments, earlier, classes, partial=partial)
+        fit = FitContext(self, templates, data, partial=partial, earlier=earlier, folder=folder)
+        try:
+            with fit.trainer:
+                table = self._fit_members(fit)
+        except KeyboardInterrupt as interrupt:
+            if not fit.trainer.results or (note := keep_trained_members(self, fit)) is None:
+                raise
+            _record_fallback(self, fit)
+            raise PartlyFitted(
+                f"The fit was interrupted. The ensemble can predict, but is only partly trained, "
+                f"and has {len(self._names)} of its {len(templates)} members.{note}"
+            ) from interrupt
+        _record_fallback(self, fit)
+        return table
+
+    def _begin_fit(
+        self,
+        templates: list[Template],
+        arguments: FitArguments,
+        earlier: BaseEnsemble | None = None,
+        classes: ArrayLike | None = None,
+        *,
+        partial: bool = False,
+    ) -> tuple[Data, Folder | None]:
+        """Read the data, set what is known before training, and open the checkpoints."""
         data = _read_data(self, arguments, getattr(earlier, "classes_", classes), templates)
         if earlier is None:
             first, state = templates[0], self.random_state
@@ -289,20 +316,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         folder = None
         if self.checkpoint_dir is not None and not partial:
             folder, self._seed = open_checkpoints(self, data, self._seed, earlier)
-        fit = FitContext(self, templates, data, partial=partial, earlier=earlier, folder=folder)
-        try:
-            with fit.trainer:
-                table = self._fit_members(fit)
-        except KeyboardInterrupt as interrupt:
-            if not fit.trainer.results or (note := keep_trained_members(self, fit)) is None:
-                raise
-            _record_fallback(self, fit)
-            raise PartlyFitted(
-                f"The fit was interrupted. The ensemble can predict, but is only partly trained, "
-                f"and has {len(self._names)} of its {len(templates)} members.{note}"
-            ) from interrupt
-        _record_fallback(self, fit)
-        return table
+        return data, folder
 
     def _fit_members(self, fit: FitContext) -> np.ndarray | None:
         data, earlier, refit = fit.data, fit.earlier, getattr(self, "refit", True)

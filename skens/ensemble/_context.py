@@ -58,12 +58,13 @@ class FitContext:
         partial: bool,
         earlier: BaseEstimator | None = None,
         folder: Folder | None = None,
+        seed: int | None = None,  # by default the ensemble's
     ) -> None:
         self.templates, self.data, self.partial, self.earlier = templates, data, partial, earlier
         self.rows: dict[int | None, Rows] = {}
-        self._ensemble, self._seed = ensemble, ensemble._seed
+        self._ensemble, self._seed = ensemble, ensemble._seed if seed is None else seed
         self._precision = check_precision(ensemble.mixed_precision)
-        if self._precision is not None:
+        if self._precision is not None and seed is None:  # a search has checked all its estimators
             _check_own_steps(templates, "mixed_precision", ensemble.mixed_precision)
         self._loaders = _number_loaders(templates, must_agree=ensemble.share_batches)
         if ensemble.share_batches:

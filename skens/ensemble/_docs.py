@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -116,6 +117,72 @@ oof_prediction_ : ndarray of shape (n_samples,) or (n_samples, n_outputs)
 combiner_ : estimator or None
     The fitted combiner. None for multi-label `y`, whose scores are averaged.
 """,
+}
+
+
+def _without(part: str, *names: str) -> str:
+    """The entries of a part, except those of `names`."""
+    entries = re.split(r"^(?=\w)", _PARTS[part], flags=re.MULTILINE)
+    return "".join(entry for entry in entries if entry.partition(" ")[0] not in names)
+
+
+SEARCH_PARTS = {
+    "summary": """
+Each setting trains on every fold. Greedy selection with replacement (Caruana et al., 2004) then
+weighs the settings by their out-of-fold predictions, as in hyper-deep ensembles (Wenzel et al.,
+2020). A member is one setting, and predicts the mean of its folds' models; nothing is refitted.
+""",
+    "search": """
+estimator : skorch net, torch module, scikit-learn estimator or list of (name, estimator), optional
+    What the settings are applied to. Without it and `param_distributions`, the search runs a
+    built-in portfolio of MLPs and boosted trees, which takes a raw table.
+param_distributions : dict or list of dict, optional
+    As in `RandomizedSearchCV`: a list or a distribution for each parameter of `estimator`, such as
+    `lr` or `module__dropout`. With a list of estimators, a key is ``name__param``. By default a
+    single net is tried as it is and at other learning rates, and under AdamW with weight decays
+    unless it has one. Other estimators are tried as they are.
+n_iter : int or "auto", default="auto"
+    The most settings to try. Listed estimators take turns. "auto" is 32, or the size of the
+    portfolio. A higher number adds random settings to the portfolio.
+cv : int, splitter or list of (train, test), default=5
+    The folds. A number makes shuffled, stratified folds, or folds of whole `groups`. A fold's test
+    rows are also a net's validation rows, unless it has a `train_split` other than skorch's default.
+scoring : str or callable, optional
+    A scikit-learn scorer, by which settings are ranked and selected. By default the negative log
+    loss, or R². It does not change `score`.
+max_members : int, optional
+    The most settings to keep.
+time_limit : float, optional
+    Seconds after which `fit` ends with the best ensemble so far. An estimator that is trained by
+    its own `fit` can be stopped only between folds.
+include_trees : bool, default=True
+    Whether the portfolio has its boosted trees. They need a dense table and at most 32 classes or
+    targets, and `to_torch` can't export them.
+""",
+    "class_weight": _PARTS["class_weight"],
+    "common": _without("common", "share_batches", "warm_start"),
+    "results": """
+cv_results_ : dict of arrays
+    An entry for each setting, as in `RandomizedSearchCV`. Its further keys are the `name` as a
+    member, the `weight`, the `elapsed_time` of the search, any `error`, and the `status`:
+    "complete", "pruned", "diverged", "failed", or "stopped" by the time limit or Ctrl-C.
+best_index_, best_params_, best_score_
+    The place, the values and the mean score of the best single setting.
+validation_score_ : float
+    The ensemble's mean score on the folds. Like all scores here it is optimistic, since those rows
+    chose the epochs and the members. Only new rows give a test score.
+weights_ : ndarray of shape (n_members,)
+    The weights of the chosen settings, in the order of `named_estimators_`. They sum to 1.
+estimators_ : list
+    The fitted models of the chosen settings, member by member, with one for each fold.
+n_splits_ : int
+    The number of folds.
+oof_score_ : float
+    The accuracy or R² of the out-of-fold predictions.
+"""
+    + _without("attributes", "estimators_", "oof_score_").lstrip("\n"),
+    "classes": _PARTS["classes"],
+    "values": _PARTS["values"],
 }
 _EXAMPLE = """
 >>> from sklearn.datasets import load_{data}

@@ -19,7 +19,7 @@ from skens._data._data import Data
 from skens._data._inputs import Inputs
 from skens._export._estimators import members_module
 from skens._export._transformers import columns_module
-from skens._training._foreign import check_foreign, predict_foreign, why_foreign
+from skens._training._foreign import check_foreign, predict_foreign, unfrozen, why_foreign
 from skens._training._jobs import Job
 from skens._training._trainer import Trainer
 from skens._utils._checks import preview
@@ -42,6 +42,16 @@ class FinalStep(Aggregation):
     def __init__(self, members: Members, name: str) -> None:
         super().__init__(members)
         self.name, self.step = name, getattr(members.ensemble, f"{name}_")
+
+    @property
+    def weights(self) -> np.ndarray:
+        names, combiner = self.members.names, unfrozen(self.step)
+        if not (isinstance(combiner, BaseCombiner) and hasattr(combiner, "weights_")):
+            return super().weights
+        known = list(combiner.member_names_)
+        if set(known) != set(names):
+            return combiner.weights_
+        return combiner.weights_[[known.index(name) for name in names]]  # if frozen, in any order
 
     def predict(self, inputs: Inputs, rows: Rows) -> np.ndarray:
         members = self.members

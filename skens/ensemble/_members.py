@@ -121,8 +121,7 @@ class Members:
 
     def common_batch_size(self, inputs: Inputs) -> int:
         """The smallest number of rows that is a whole number of batches for each of the nets."""
-        listed = isinstance(self.ensemble.estimator, list | tuple)  # or else they are copies
-        models = map(unfrozen, self.estimators if listed else self.estimators[:1])
+        models = (unfrozen(self.estimators[member[0]]) for member in self.positions)
         nets = [model for model in models if hasattr(model, "head_")]
         return math.lcm(*(batch_size(net, inputs) or 1 for net in nets))
 
@@ -152,28 +151,7 @@ class Members:
 
     def predict_one(self, estimator: BaseEstimator, inputs: Inputs, rows: Rows) -> np.ndarray:
         """One estimator's probabilities or predictions, of shape (n_rows, n_labels)."""
-        frozen, classify = isinstance(estimator, FrozenEstimator), self.task != "regression"
-        model = estimator.estimator if frozen else estimator
-        methods = ("predict_proba" if classify else "predict", "forward", "forward_iter")
-        if self.ensemble._sums_scores or (
-            isinstance(model, NeuralNet)
-            and hasattr(model, "head_")
-            and (not frozen or is_plain_net(model))  # a frozen skens net validates its features
-            and not overridden(model, methods)
-        ):
-            return predict(model, inputs, rows, self.overrides)
-        values = predict_foreign(model, inputs, rows, classify=classify)
-        if classify and self.overrides.dtype:
-            values = values.astype(self.overrides.dtype, copy=False)
-        labels = _output_labels(self.ensemble, estimator)
-        if self.task == "multiclass" and not frozen and values.shape[1] < len(labels):
-            return expand_to_classes(values, model.classes_, labels)  # its rows lacked a class
-        if values.shape[1] != len(labels):
-            raise ValueError(
-                f"A {type(model).__name__} gives {values.shape[1]} outputs a row, but "
-                f"{len(labels)} are needed. Give members that predict the same targets as y holds."
-            )
-        return values
+        return predict_estimator(self.ensemble, estimator, inputs, rows)
 
     def predict_out_of_fold(self, inputs: Inputs, fitted: ByFold, folds: list[Fold]) -> np.ndarray:
         """The members' predictions side by side, each row from the fold that held it out."""
@@ -211,6 +189,35 @@ class Members:
                 f"classes_, so {advice}."
             )
         return expand_to_classes(proba, labels, classes)
+
+
+def predict_estimator(
+    ensemble: BaseEstimator, estimator: BaseEstimator, inputs: Inputs, rows: Rows
+) -> np.ndarray:
+    """The predictions of an estimator that an ensemble has trained, whether or not it keeps it."""
+    task, overrides = ensemble._task, overrides_of(ensemble)
+    frozen, classify = isinstance(estimator, FrozenEstimator), task != "regression"
+    model = estimator.estimator if frozen else estimator
+    methods = ("predict_proba" if classify else "predict", "forward", "forward_iter")
+    if ensemble._sums_scores or (
+        isinstance(model, NeuralNet)
+        and hasattr(model, "head_")
+        and (not frozen or is_plain_net(model))  # a frozen skens net validates its features
+        and not overridden(model, methods)
+    ):
+        return predict(model, inputs, rows, overrides)
+    values = predict_foreign(model, inputs, rows, classify=classify)
+    if classify and overrides.dtype:
+        values = values.astype(overrides.dtype, copy=False)
+    labels = _output_labels(ensemble, estimator)
+    if task == "multiclass" and not frozen and values.shape[1] < len(labels):
+        return expand_to_classes(values, model.classes_, labels)  # its rows lacked a class
+    if values.shape[1] != len(labels):
+        raise ValueError(
+            f"A {type(model).__name__} gives {values.shape[1]} outputs a row, but "
+            f"{len(labels)} are needed. Give members that predict the same targets as y holds."
+        )
+    return values
 
 
 def overrides_of(ensemble: BaseEstimator) -> Overrides:

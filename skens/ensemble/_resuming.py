@@ -28,8 +28,8 @@ from skens.ensemble._reinitialize import Reinitializer
 from skens.ensemble._templates import is_member_list
 
 _MANIFEST = "skens-fit.json"
-_FREE_TO_CHANGE = (*IGNORED, "checkpoint_dir", "warm_start")
-_ALWAYS_REFITTED = ("combiner", "final_estimator")
+_FREE_TO_CHANGE = (*IGNORED, "checkpoint_dir", "warm_start", "time_limit", "max_members")
+_ALWAYS_REFITTED = ("combiner", "final_estimator", "scoring")
 _MAX_LISTED = 5
 Described = dict[str, list[str | None]]  # by name: a digest, and the value as text if that is short
 

@@ -65,9 +65,9 @@ def read_templates(ensemble: BaseEstimator) -> list[Template]:
     if not isinstance(given, list | tuple | FrozenEstimator):
         estimator = _as_estimator("estimator", given, ensemble)
         n_bytes = _MIN_NET_BYTES if isinstance(estimator, NeuralNet) else _MIN_BYTES
-        count = int(ensemble.n_estimators)
+        count = int(getattr(ensemble, "n_estimators", 1))
         check_fits(count * n_bytes, None, f"n_estimators={count:,}", "Lower it.")
-        return [Template(f"member{i}", estimator, False) for i in range(ensemble.n_estimators)]
+        return [Template(f"member{i}", estimator, False) for i in range(count)]
     if not ensemble._takes_lists:
         raise ValueError(
             f"estimator is a {type(given).__name__}, but {owner} trains copies of one estimator. "
@@ -86,7 +86,7 @@ def read_templates(ensemble: BaseEstimator) -> list[Template]:
             f"The member names {preview(bad)} are not valid. Give each member a name of its own, "
             f"without '__', that is not a parameter of {owner}."
         )
-    if ensemble.n_estimators not in (DEFAULT_COUNT, len(pairs)):
+    if getattr(ensemble, "n_estimators", DEFAULT_COUNT) not in (DEFAULT_COUNT, len(pairs)):
         warn(
             f"n_estimators={ensemble.n_estimators} has no effect, since each of the {len(pairs)} "
             "given members is used once. Leave n_estimators out."

@@ -41,13 +41,7 @@ def _parts(aleatoric: np.ndarray, epistemic: np.ndarray) -> Bunch:
 
 def _weights(members: Members) -> np.ndarray:
     """The weight of each of `estimators_`. They sum to 1."""
-    names, combiner = members.names, unfrozen(getattr(members.ensemble, "combiner_", None))
-    weights = np.ones(len(names))
-    if isinstance(combiner, BaseCombiner) and hasattr(combiner, "weights_"):
-        weights, known = combiner.weights_, list(combiner.member_names_)
-        if set(known) == set(names):  # a frozen combiner may have them in another order
-            weights = weights[[known.index(name) for name in names]]
-    counts = list(map(len, members.positions))
+    weights, counts = members.ensemble._aggregation().weights, list(map(len, members.positions))
     return np.repeat(weights / weights.sum() / counts, counts)
 
 

@@ -80,6 +80,7 @@ class BaseNet(NeuralNet):
     """
 
     encode: bool | str = "auto"
+    early_stopping: bool | str = "auto"
     predict_dtype: str = "auto"
     _input_scaling: list[np.ndarray] | None = None  # the module's input_shift and input_scale
     _embedding: dict[str, Any] | None = None  # the arguments of the module's TableEmbedding
@@ -99,6 +100,7 @@ class BaseNet(NeuralNet):
         lr: float | str = "auto",
         lr_schedule: str = "auto",
         max_epochs: int | str = "auto",
+        early_stopping: bool | str = "auto",
         batch_size: int | str = "auto",
         train_split: Callable | BaseCrossValidator | None = None,
         predict_dtype: str = "auto",
@@ -118,6 +120,7 @@ class BaseNet(NeuralNet):
             **kwargs,
         )
         self.encode = encode
+        self.early_stopping = early_stopping
         self.lr_schedule = lr_schedule
         self.predict_dtype = predict_dtype
         self.random_state = random_state
@@ -125,7 +128,8 @@ class BaseNet(NeuralNet):
     def get_params(self, deep: bool = True, **kwargs: Any) -> dict[str, Any]:
         """Return the net's parameters, without skorch's private attributes."""
         params = super().get_params(deep=deep, **kwargs)
-        params.setdefault("predict_dtype", self.predict_dtype)  # which an older pickle lacks
+        for name in ("early_stopping", "predict_dtype"):  # which an older pickle lacks
+            params.setdefault(name, getattr(self, name))
         return {name: value for name, value in params.items() if not name.startswith("_")}
 
     def set_params(self: Self, **params: Any) -> Self:
@@ -213,7 +217,8 @@ class BaseNet(NeuralNet):
 
     def _can_stop_early(self) -> bool:
         """Return whether built-in early stopping applies to this training."""
-        if not is_builtin(self.module) or self.max_epochs != "auto" or self._partial:
+        wanted = self.max_epochs == "auto" if self.early_stopping == "auto" else self.early_stopping
+        if not (wanted and is_builtin(self.module)) or self._partial:
             return False
         sampled = customizes_loader(self, "sampler", "batch_sampler", "drop_last")
         can_hold_out = self.train_split or not (sampled or overridden(self, ["get_split_datasets"]))
@@ -278,7 +283,7 @@ class BaseNet(NeuralNet):
         """Set the encoder and the batch size, and return the data encoded and weighted."""
         check_positive("batch_size", self.batch_size, integer=True, also=["auto", -1])
         check_positive("max_epochs", self.max_epochs, integer=True, also=["auto", 0])
-        check_option("lr_schedule", self.lr_schedule, ["auto", "cosine", "constant"])
+        check_option("lr_schedule", self.lr_schedule, ["auto", "cosine", "linear", "constant"])
         encodes = not resume and self._encodes(data.inputs)
         data.inputs.check_features(self, reset=not resume, rigid=self._sizes_module())
         if encodes:
@@ -309,13 +314,14 @@ class BaseNet(NeuralNet):
     def _rate_factors(self, n_steps: int) -> np.ndarray | None:
         """Return the factor on the learning rate in each step, or None for no schedule."""
         has_scheduler = any(isinstance(callback, LRScheduler) for _, callback in self.callbacks_)
-        if self.lr_schedule == "cosine" and has_scheduler:
+        schedules = {"cosine": cosine, "linear": _defaults.warm_up_and_decay}
+        if self.lr_schedule in schedules and has_scheduler:
             raise ValueError(
-                "lr_schedule='cosine' and the LRScheduler callback both set the learning rate. "
-                "Drop the callback, or set lr_schedule='auto'."
+                f"lr_schedule={self.lr_schedule!r} and the LRScheduler callback both set the "
+                "learning rate. Drop the callback, or set lr_schedule='auto'."
             )
-        if self.lr_schedule == "cosine":
-            return cosine(n_steps)
+        if self.lr_schedule in schedules:
+            return schedules[self.lr_schedule](n_steps)
         if self.lr_schedule == "constant" or has_scheduler or self._partial:
             return None
         if is_builtin(self.module) and self.lr == "auto" and not hasattr(self, "optimizer__lr"):

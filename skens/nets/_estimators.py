@@ -42,14 +42,17 @@ optimizer : torch optimizer class, default=torch.optim.AdamW
 lr : float or "auto", default="auto"
     The highest learning rate. "auto" is 0.01 for `MLP` (less for layers wider than 128), 0.03 for
     `SoftTree` and 0.003 for other modules.
-lr_schedule : {"auto", "cosine", "constant"}, default="auto"
-    "cosine" lowers the rate to zero over the training, step by step. "auto" does so in `fit`,
-    unless there is an `LRScheduler` callback; for `MLP` and `SoftTree` with ``lr="auto"`` it is a
-    short warm-up and a linear decay instead.
+lr_schedule : {"auto", "cosine", "linear", "constant"}, default="auto"
+    "cosine" lowers the rate to zero over the training, step by step, and "linear" does so after a
+    short warm-up. In `fit`, and unless there is an `LRScheduler` callback, "auto" is "linear" for
+    `MLP` and `SoftTree` with ``lr="auto"``, and otherwise "cosine".
 max_epochs : int or "auto", default="auto"
     "auto" depends on the number of rows, and is stored in `max_epochs_`; in `partial_fit` it is one
-    epoch. With "auto", `MLP` and `SoftTree` use built-in early stopping: they hold rows out, stop
-    when their loss on those no longer falls, and keep the weights of their best epoch.
+    epoch.
+early_stopping : bool or "auto", default="auto"
+    Whether `fit` uses built-in early stopping, which is for `MLP` and `SoftTree`: they hold rows
+    out, stop when their loss on those no longer falls, and keep the weights of their best epoch.
+    "auto" does so if `max_epochs` is "auto".
 batch_size : int or "auto", default="auto"
     "auto" depends on the number of rows, and is stored in `batch_size_`.
 train_split : callable or scikit-learn splitter, optional

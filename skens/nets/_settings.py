@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 import torch
 from skorch import NeuralNet
+from skorch.callbacks import EarlyStopping
 from skorch.dataset import ValidSplit
 from torch import nn
 
-from skens._training._skorch import is_skens_net, is_splitter, overridden
+from skens._training._skorch import has_callback, is_skens_net, is_splitter, overridden
 from skens._utils._checks import check_option, check_positive, check_verbose, suggestion
+from skens.nets._modules import is_builtin
 from skens.nets._predict import check_predict_dtype
 
 # For each part that a net builds: what to give, and how many arguments come before the user's.
@@ -32,6 +34,7 @@ def check_net(net: NeuralNet) -> None:
         _check_names(net)
     if is_skens_net(net):
         check_option("encode", net.encode, ["auto", True, False])
+        _check_early_stopping(net)
         check_option("warm_start", net.warm_start, [True, False])
         check_option("use_caching", net.use_caching, ["auto", True, False])
         if not isinstance(net.torch_load_kwargs, dict | None):
@@ -60,6 +63,17 @@ def check_net(net: NeuralNet) -> None:
     _check_callbacks(net.callbacks)
 
 
+def _check_early_stopping(net: NeuralNet) -> None:
+    check_option("early_stopping", net.early_stopping, ["auto", True, False])
+    if net.early_stopping is True and (
+        not is_builtin(net.module) or has_callback(net, EarlyStopping)
+    ):
+        raise ValueError(
+            "early_stopping=True is for the modules MLP and SoftTree, without an EarlyStopping "
+            "callback. Leave it out, and use skorch.callbacks.EarlyStopping with a train_split."
+        )
+
+
 def _check_names(net: NeuralNet) -> None:
     known = arguments_of(type(net))[:-1]  # without **kwargs
     for name in net.get_params(deep=False):
@@ -86,6 +100,24 @@ def arguments_of(part: Callable) -> list[str]:
     return list(signature.parameters) if (signature := _signature(part)) else []
 
 
+def _label(net: NeuralNet, name: str) -> str:
+    part = getattr(net, name)
+    return f"{name}={getattr(part, '__name__', None) or repr(part):.80}"
+
+
+def check_argument(net: NeuralNet, name: str, key: str) -> None:
+    """Raise if ``name__key`` is an argument that this part of the net does not take."""
+    signature = _signature(getattr(net, name)) if name in _PARTS else None
+    if signature is None or key in (*signature.parameters, "param_groups"):
+        return
+    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        known = list(signature.parameters)[_PARTS[name][1] :]
+        raise ValueError(
+            f"{name}__{key} is not valid, since {_label(net, name)} takes only {known}."
+            + suggestion(key, known)
+        )
+
+
 def _check_part(net: NeuralNet, name: str) -> None:
     part, (wanted, n_first) = getattr(net, name), _PARTS[name]
     prefix = f"{name}__"
@@ -94,19 +126,15 @@ def _check_part(net: NeuralNet, name: str) -> None:
         return
     if isinstance(part, nn.Module | torch.utils.data.Dataset) and not given:
         return
-    label = f"{name}={getattr(part, '__name__', None) or repr(part):.80}"
+    label = _label(net, name)
     if not callable(part):
         kind = ValueError if isinstance(part, str) else TypeError
         raise kind(f"{label} is not valid. Give {wanted}.")
     if (signature := _signature(part)) is None:
         return
     given.pop("param_groups", None)  # which skorch reads itself
-    open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    if unknown := [key for key in given if key not in signature.parameters and not open_ended]:
-        raise ValueError(
-            f"{prefix}{unknown[0]} is not valid, since {label} takes only "
-            f"{list(signature.parameters)[n_first:]}.{suggestion(unknown[0], arguments_of(part))}"
-        )
+    for key in given:
+        check_argument(net, name, key)
     if n_first:
         return  # the net adds further arguments
     if name == "module" and is_skens_net(net):

@@ -1,0 +1,131 @@
+"""Apply a scikit-learn `scoring` to predictions that are already made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import get_scorer, get_scorer_names
+
+from skens._data._data import Data
+from skens._utils._checks import suggestion
+from skens._utils._typing import InputLike
+
+Scoring: TypeAlias = str | Callable[..., float] | None
+
+_EPSILON = np.finfo(np.float64).eps  # at which scikit-learn's log loss clips probabilities
+_SQUARED_ERRORS = ("r2", "neg_mean_squared_error", "neg_root_mean_squared_error")
+
+
+def check_scoring(scoring: Scoring) -> None:
+    """Require None, the name of one of scikit-learn's scorers, or a scorer."""
+    names = get_scorer_names()
+    if getattr(scoring, "__module__", "").startswith("sklearn.metrics.") and hasattr(
+        scoring, "__name__"
+    ):
+        raise ValueError(
+            f"scoring={scoring.__name__} is a metric and not a scorer. Give a scorer's name, or "  # type: ignore[union-attr]
+            "wrap it in sklearn.metrics.make_scorer."
+        )
+    if not (
+        scoring is None or callable(scoring) or (isinstance(scoring, str) and scoring in names)
+    ):
+        raise ValueError(
+            f"scoring={scoring!r} is not valid. Give one name from "
+            "sklearn.metrics.get_scorer_names(), or one function of (estimator, X, y)."
+            + suggestion(scoring, names)
+        )
+
+
+def scoring_or_default(scoring: Scoring, *, regression: bool) -> str | Callable[..., float]:
+    """The default rewards good probabilities, which accuracy tells apart too coarsely."""
+    return scoring if scoring is not None else "r2" if regression else "neg_log_loss"
+
+
+class Scorer:
+    """Scores probabilities or predicted targets for some `rows` of `data`. Higher is better.
+
+    The log loss and the squared errors are computed here, since selection asks for thousands of
+    scores. Unlike scikit-learn's, this log loss takes rows that lack a class, and several labels.
+    """
+
+    def __init__(self, scoring: Scoring, data: Data, rows: np.ndarray) -> None:
+        self._scoring = scoring_or_default(scoring, regression=data.task == "regression")
+        self._data, self._y, self._labels = data, data.y[rows], data.labels[rows]
+        self._weights = None if data.weights is None else data.weights[rows]
+        own = _SQUARED_ERRORS if data.task == "regression" else ("neg_log_loss",)
+        self._scorer = None if self._scoring in own else get_scorer(self._scoring)
+        self._X = rows if isinstance(self._scoring, str) else data.inputs.subset(rows)
+        shares = np.ones(len(rows)) if self._weights is None else self._weights
+        self._shares = shares / shares.sum()
+        if data.task == "regression":
+            self._variance = self._shares @ (self._y - self._shares @ self._y) ** 2
+
+    def __call__(self, values: np.ndarray) -> float:
+        """The score of a matrix of shape (n_rows, n_outputs)."""
+        return self._score(self._needed(values))
+
+    def of_means(self, members: np.ndarray) -> Callable[[np.ndarray], float]:
+        """The score as a function of the weights of `members`, which has their matrices."""
+        needed = self._needed(members)
+        flat = needed.reshape(len(needed), -1)
+        return lambda weights: self._score((weights @ flat).reshape(needed.shape[1:]))
+
+    def _needed(self, values: np.ndarray) -> np.ndarray:
+        """What the score depends on: for the log loss, the probability of the true label."""
+        if self._scorer is not None or self._data.task == "regression":
+            return values
+        if self._data.task == "multilabel":
+            return np.where(self._y, values, 1 - values)
+        return values[..., np.arange(len(self._y)), self._y, None]
+
+    def _score(self, values: np.ndarray) -> float:
+        if self._scorer is not None:
+            stored = _StoredRegressor if self._data.task == "regression" else _StoredClassifier
+            weights = {} if self._weights is None else {"sample_weight": self._weights}
+            estimator = stored(values, self._data)
+            return float(self._scorer(estimator, self._X, self._labels, **weights))
+        if self._data.task != "regression":
+            return float((self._shares @ np.log(values.clip(_EPSILON))).mean())
+        errors = self._shares @ (values - self._y) ** 2
+        if self._scoring != "r2":
+            return -float((np.sqrt(errors) if "root" in str(self._scoring) else errors).mean())
+        varies = self._variance > 0
+        scores = 1 - errors / np.where(varies, self._variance, 1)
+        return float(np.where(varies, scores, errors == 0).mean())
+
+
+class _Stored(BaseEstimator):
+    """Stands in for a fitted estimator in a scorer, and returns the given predictions."""
+
+    def __init__(self, values: np.ndarray, data: Data) -> None:
+        self.values, self.data = values, data
+
+    def _values(self, X: InputLike) -> np.ndarray:
+        if (shape := getattr(X, "shape", None)) is not None and shape[0] != len(self.values):
+            raise ValueError(
+                "scoring asks for predictions of other rows than it was given, but they are "
+                "stored. Predict all of X, and take the rows from the result."
+            )
+        return self.values
+
+
+class _StoredClassifier(ClassifierMixin, _Stored):
+    @property
+    def classes_(self) -> np.ndarray | None:
+        return self.data.classes
+
+    def predict_proba(self, X: InputLike) -> np.ndarray:
+        return self._values(X)
+
+    def predict(self, X: InputLike) -> np.ndarray:
+        if self.data.task == "multilabel":
+            return (self._values(X) > 0.5).astype(self.data.labels.dtype)
+        return np.asarray(self.classes_)[self._values(X).argmax(axis=1)]
+
+
+class _StoredRegressor(RegressorMixin, _Stored):
+    def predict(self, X: InputLike) -> np.ndarray:
+        return self._values(X)[:, 0] if self.data.labels.ndim == 1 else self._values(X)
