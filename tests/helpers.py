@@ -20,7 +20,8 @@ ESTIMATORS = [
     for cls in map(vars(skens).get, skens.__all__)
     if inspect.isclass(cls) and issubclass(cls, BaseEstimator)
 ]
-ENSEMBLES = [cls for cls in ESTIMATORS if hasattr(cls, "predict_members")]
+SEARCHES = [cls for cls in ESTIMATORS if hasattr(cls, "param_distributions")]
+ENSEMBLES = [cls for cls in ESTIMATORS if hasattr(cls, "predict_members") and cls not in SEARCHES]
 CLASSIFIERS = [cls for cls in ENSEMBLES if is_classifier(cls())]
 REGRESSORS = [cls for cls in ENSEMBLES if cls not in CLASSIFIERS]
 

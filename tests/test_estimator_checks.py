@@ -7,7 +7,8 @@ from sklearn.utils import estimator_checks
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import skens
-from tests.helpers import ENSEMBLES, ESTIMATORS
+from skens.ensemble import TableBoostingClassifier, TableBoostingRegressor
+from tests.helpers import ENSEMBLES, ESTIMATORS, SEARCHES
 
 # The checks feed the combiners raw features, and split classes of two rows into folds.
 pytestmark = pytest.mark.filterwarnings(
@@ -33,7 +34,7 @@ def adapted(estimator, check_name):
         changes["cv"] = 2
     plain_voting = type(estimator).__name__.startswith("Voting") and params["cv"] is None
     stacked = plain_voting or check_name.startswith(JUDGES_QUALITY + COMPARES_PREDICTIONS)
-    if "vectorize" in params and not stacked:
+    if "n_estimators" in params and not stacked:
         changes["vectorize"] = False
         if not isinstance(estimator.estimator, list):
             changes["n_estimators"] = 1
@@ -45,6 +46,8 @@ def small(cls, **options):
     Net = skens.NetClassifier if is_classifier(cls()) else skens.NetRegressor
     if cls in ENSEMBLES:
         return cls(member(Net), 2, **options)
+    if cls in SEARCHES:
+        return cls(member(Net), {"lr": [0.02, 0.04]}, cv=2)
     return Net(max_epochs=8, lr=0.02, batch_size=64) if cls is Net else cls()
 
 
@@ -53,9 +56,11 @@ def member(Net):
     return Net(max_epochs=5, lr=0.04, batch_size=100, **settings)
 
 
+TREES = [TableBoostingClassifier, TableBoostingRegressor]
 INSTANCES = [
     *map(small, ESTIMATORS),
     small(skens.VotingClassifier, cv=2, combiner=skens.WassersteinCombiner()),
+    *(cls(max_iter=8, learning_rate=0.5, min_samples_leaf=2) for cls in TREES),
     small(skens.BaggingRegressor, cv=2, refit=False),
     skens.WassersteinCombiner(tune=True, learn_cost=True),
     skens.VotingClassifier([("a", LogisticRegression()), ("b", member(skens.NetClassifier))]),
@@ -70,7 +75,7 @@ def expected_failures(estimator):
     failures = {
         f"check_sample_weight_equivalence_on_{x}_data": weights for x in ("dense", "sparse")
     }
-    if getattr(estimator, "cv", None) is not None:
+    if getattr(estimator, "cv", None) is not None and type(estimator) not in SEARCHES:
         folds = "fit_transform gives out-of-fold predictions"
         failures |= {f"check_transformer_{x}": folds for x in ("general", "data_not_an_array")}
     return failures
@@ -93,12 +98,12 @@ def test_feature_names_and_dataframe_output(cls):
             estimator_checks.check_transformer_get_feature_names_out_pandas,
             estimator_checks.check_get_feature_names_out_error,
         ]
-    if cls in ENSEMBLES:
+    if cls in ENSEMBLES + SEARCHES:
         checks.append(estimator_checks.check_set_output_transform_pandas)
     for check in checks:
         check(cls.__name__, adapted(small(cls), check.__name__))
 
 
 def test_discovery_finds_them_all():
-    assert {cls.__name__ for cls in ENSEMBLES} == set(skens.ensemble.__all__)
-    assert len(ESTIMATORS) == len(ENSEMBLES) + len(skens.combine.__all__) + 2
+    assert {cls.__name__ for cls in ENSEMBLES + SEARCHES + TREES} == set(skens.ensemble.__all__)
+    assert len(ESTIMATORS) == len(ENSEMBLES + SEARCHES) + len(skens.combine.__all__) + 2

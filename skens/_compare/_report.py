@@ -11,6 +11,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 
 from skens._compare._candidates import BASELINE, ENSEMBLE, Evaluation, read_combiners
+from skens._compare._leaderboard import is_search, leaderboard
 from skens._compare._members import (
     MemberPredictions,
     Params,
@@ -55,6 +56,8 @@ def compare(
     Call it as ``compare(ensemble, X, y)``, or for stored predictions as ``compare(table, y)``. The
     members must not have been trained on the rows. No member is trained again, and combiners that
     learn are cross-validated on the members' predictions.
+
+    For a hyper-ensemble, ``compare(search)`` without rows gives the leaderboard of its search.
 
     Parameters
     ----------
@@ -103,6 +106,13 @@ def compare(
           "log_loss_diff_high". The baseline is the row "arithmetic", or for boosting "ensemble";
           ``attrs["baseline"]`` names it.
         - "n_rows": the rows that were scored, which are fewer where a member abstains.
+        - For a hyper-ensemble, each member's "weight", and the "validation_score" of the search.
+
+        The leaderboard has a row for the ensemble and then for each setting, from best to worst.
+        Its columns are "kind" ("ensemble", "member", or "setting" if it was not chosen),
+        "validation_score" and its standard deviation over the folds, "weight", "status",
+        "fit_time" and "elapsed_time" in seconds, and the parameters. ``attrs["scoring"]`` names
+        the scorer. These scores are optimistic, since the same rows chose the members.
 
     Examples
     --------
@@ -125,6 +135,12 @@ def compare(
     named = None if combiners is None else read_combiners(combiners)
     seed = draw_seeds(random_state, 1)[0]
     stated = {"cost": cost, "kernel": kernel, "classes": classes, "member_sizes": member_sizes}
+    search = take_apart(estimator).ensemble if isinstance(estimator, BaseEstimator) else None
+    if is_search(search) and X is None and y is None:
+        unused = stated | {"combiners": named, "sample_weight": sample_weight, "groups": groups}
+        if name := next((name for name, value in unused.items() if value is not None), None):
+            raise ValueError(f"{name} is given, but X and y are not. Give rows, or leave it out.")
+        return leaderboard(search)
     read, y = _parse_call(estimator, X, y, combines=bool(named))
     given = X if isinstance(estimator, BaseEstimator) else estimator
     warn_if_reordered(next(iter(given.values()), None) if type(given) is dict else given, y)
@@ -149,7 +165,10 @@ def compare(
     }
     rows = members | rows
     baseline = list(rows)[-1] if predictions.table is None else BASELINE
-    return _tabulate(rows, baseline, samples, predictions.task, confidence_level)
+    report = _tabulate(rows, baseline, samples, predictions.task, confidence_level)
+    for column in ("weight", "validation_score") if is_search(search) else ():
+        report[column] = leaderboard(search)[column]
+    return report
 
 
 def _parse_call(

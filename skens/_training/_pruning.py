@@ -59,6 +59,8 @@ class Pruner:
         if not means:
             return False
         loss, lowest = statistics.fmean(own.values()), min(means)
+        if sum(mean < loss for mean in means) == 1:  # an ensemble gains from a runner-up
+            margin = max(_MARGINS.values())
         return loss > statistics.median(means) and loss > lowest + margin * abs(lowest)
 
     def _losses(self, index: int, fraction: float) -> dict[int | None, float]:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator
 from sklearn.metrics import get_scorer, get_scorer_names
+from sklearn.utils import Tags
 
-from skens._data._data import Data
+from skens._data._data import Data, Task
 from skens._utils._checks import suggestion
-from skens._utils._typing import InputLike
+from skens._utils._typing import Array, InputLike
 
 Scoring: TypeAlias = str | Callable[..., float] | None
 
@@ -83,9 +84,10 @@ class Scorer:
 
     def _score(self, values: np.ndarray) -> float:
         if self._scorer is not None:
-            stored = _StoredRegressor if self._data.task == "regression" else _StoredClassifier
+            task = self._data.task
+            values = values.reshape(self._labels.shape) if task == "regression" else values
             weights = {} if self._weights is None else {"sample_weight": self._weights}
-            estimator = stored(values, self._data)
+            estimator = Precomputed(task, self._data.classes, values)
             return float(self._scorer(estimator, self._X, self._labels, **weights))
         if self._data.task != "regression":
             return float((self._shares @ np.log(values.clip(_EPSILON))).mean())
@@ -97,13 +99,21 @@ class Scorer:
         return float(np.where(varies, scores, errors == 0).mean())
 
 
-class _Stored(BaseEstimator):
-    """Stands in for a fitted estimator in a scorer, and returns the given predictions."""
+class Precomputed(BaseEstimator):
+    """Stands in for a fitted estimator in a scorer, and returns predictions that are already made.
 
-    def __init__(self, values: np.ndarray, data: Data) -> None:
-        self.values, self.data = values, data
+    `values` are probabilities, or a regressor's predictions in the shape of y. `decided` has the
+    positions of the predicted classes or the indicator matrix, if they don't follow from those.
+    """
 
-    def _values(self, X: InputLike) -> np.ndarray:
+    def __init__(
+        self, task: Task, classes: Array, values: np.ndarray, decided: np.ndarray | None = None
+    ) -> None:
+        self.task, self.classes, self.values, self.decided = task, classes, values, decided
+        # With a plain list, a scorer would take two labels for two classes.
+        self.classes_ = np.eye(2, dtype=int) if task == "multilabel" else classes
+
+    def predict_proba(self, X: InputLike) -> np.ndarray:
         if (shape := getattr(X, "shape", None)) is not None and shape[0] != len(self.values):
             raise ValueError(
                 "scoring asks for predictions of other rows than it was given, but they are "
@@ -111,21 +121,15 @@ class _Stored(BaseEstimator):
             )
         return self.values
 
-
-class _StoredClassifier(ClassifierMixin, _Stored):
-    @property
-    def classes_(self) -> np.ndarray | None:
-        return self.data.classes
-
-    def predict_proba(self, X: InputLike) -> np.ndarray:
-        return self._values(X)
-
     def predict(self, X: InputLike) -> np.ndarray:
-        if self.data.task == "multilabel":
-            return (self._values(X) > 0.5).astype(self.data.labels.dtype)
-        return np.asarray(self.classes_)[self._values(X).argmax(axis=1)]
+        values, decided = self.predict_proba(X), self.decided
+        if self.task == "regression":
+            return values
+        if self.task == "multilabel":
+            return (values > 0.5 if decided is None else decided).astype(int)
+        return self.classes_[values.argmax(axis=1) if decided is None else decided]
 
-
-class _StoredRegressor(RegressorMixin, _Stored):
-    def predict(self, X: InputLike) -> np.ndarray:
-        return self._values(X)[:, 0] if self.data.labels.ndim == 1 else self._values(X)
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type = "regressor" if self.task == "regression" else "classifier"
+        return tags

@@ -233,7 +233,7 @@ def _apply_changed_params(member: NeuralNet, template: NeuralNet) -> None:
         if same or swapped or name.startswith(_SET_PER_MEMBER):
             continue
         if (
-            name.startswith(("module", "criterion", "encode"))
+            name.startswith(("module", "criterion", "encode", "max_bins", "scale_penalty"))
             or name == "optimizer"
             or (value == "auto" and name != "predict_dtype")
         ):

@@ -146,7 +146,7 @@ n_iter : int or "auto", default="auto"
     portfolio. A higher number adds random settings to the portfolio.
 cv : int, splitter or list of (train, test), default=5
     The folds. A number makes shuffled, stratified folds, or folds of whole `groups`. A fold's test
-    rows are also a net's validation rows, unless it has a `train_split` other than skorch's default.
+    rows are also a net's validation rows, unless you have set its `train_split`.
 scoring : str or callable, optional
     A scikit-learn scorer, by which settings are ranked and selected. By default the negative log
     loss, or R². It does not change `score`.

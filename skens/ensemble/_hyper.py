@@ -6,7 +6,6 @@ import time
 from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
-from sklearn.base import BaseEstimator
 
 from skens._data._data import Data
 from skens._utils._checks import check_option, check_positive, fresh_fit, preview
@@ -15,7 +14,7 @@ from skens._utils._interrupt import PartlyFitted
 from skens._utils._seeds import derive
 from skens._utils._typing import ArrayLike, InputLike
 from skens._utils._warnings import warn
-from skens.combine._scoring import Scoring, check_scoring
+from skens.combine._scoring import Scoring, check_scoring, scoring_or_default
 from skens.ensemble._aggregation import Aggregation, WeightedMean
 from skens.ensemble._base import BaseEnsemble, FitArguments, no_parameter
 from skens.ensemble._context import FitContext
@@ -46,6 +45,7 @@ class _HyperEnsemble(BaseEnsemble):
     max_members: int | None = None
     time_limit: float | None = None
     include_trees: bool = True
+    combiner: None = no_parameter()
     refit: bool = field(default=False, init=False)
     share_batches: bool = field(default=False, init=False)
     warm_start: bool = field(default=False, init=False)
@@ -128,6 +128,8 @@ class _HyperEnsemble(BaseEnsemble):
         self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
         predictions = sum(weight * member.predictions for member, weight in chosen)
         self.validation_score_ = mean_score(board.fold_scores(predictions))
+        scoring = scoring_or_default(self.scoring, regression=data.task == "regression")
+        self._scoring_name = getattr(scoring, "__name__", str(scoring))
         self._store_scores("oof", board.by_row(predictions), data)
         self.fallback_reason_ = "; ".join(filter(None, run.fallback_reasons)) or None
         self.vectorized_ = self.fallback_reason_ is None
@@ -167,8 +169,6 @@ class HyperEnsembleClassifier(_HyperEnsemble, EnsembleClassifier):
     >>> search.best_params_["lr"]
     0.01
     """
-
-    combiner: BaseEstimator | None = no_parameter()
 
 
 @documented(SEARCH_PARTS)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from skens._data._data import Data
 from skens._data._hold_out import MIN_ROWS
@@ -14,10 +15,11 @@ from skens.ensemble._templates import Template
 from skens.ensemble._trees import TableBoostingClassifier, TableBoostingRegressor
 from skens.nets import NetClassifier, NetRegressor, _defaults
 
-#: The name of the estimator and its values. A net's "length" is a factor on its default epochs.
+#: The name of the estimator and its values. A net's "length", "bins" and "penalty" are factors on
+#: its defaults for `max_epochs`, `max_bins` and `scale_penalty`, which depend on the data.
 Entry = tuple[str, dict[str, Any]]
 
-CLASSIFICATION: list[Entry] = [("net", {"length": 1}), ("trees", {})]
+CLASSIFICATION: list[Entry] = [("net", {"length": 1, "bins": 1, "penalty": 1}), ("trees", {})]
 REGRESSION: list[Entry] = CLASSIFICATION
 _MAX_TREE_OUTPUTS = 32  # each iteration grows a tree for each class or target
 _SETTINGS_ON_TINY_TABLES = 3
@@ -25,7 +27,40 @@ _SETTINGS_ON_TINY_TABLES = 3
 
 def random_entries(rng: np.random.Generator) -> Iterator[Entry]:
     """Endless draws from the space that the portfolio was chosen from."""
-    yield from ()
+
+    def one_of(*options: Any) -> Any:
+        return options[rng.integers(len(options))]
+
+    def log_uniform(low: float, high: float) -> float:
+        return float(f"{low * (high / low) ** rng.random():.2g}")
+
+    for number in itertools.count():
+        if number % 4 == 3:
+            yield (
+                "trees",
+                {
+                    "learning_rate": log_uniform(0.04, 0.15),
+                    "max_leaf_nodes": one_of(3, 4, 6, 10, 16, 31, 63),
+                    "min_samples_leaf": one_of(2, 4, 8, 16, 32),
+                    "l2_regularization": one_of(0.0, 0.3, 3.0),
+                    "max_features": one_of(0.1, 0.2, 0.35, 0.6, 1.0),
+                    "max_bins": one_of(32, 255, 255),
+                },
+            )
+            continue
+        yield (
+            "net",
+            {
+                "length": one_of(1, 1, 2, 3),
+                "bins": one_of(0, 0.3, 0.5, 1, 1, 2.5),
+                "penalty": one_of(0.25, 1, 1, 4),
+                "lr": log_uniform(0.006, 0.04),
+                "optimizer__weight_decay": log_uniform(0.03, 1.5),
+                "module__hidden_sizes": one_of((64,), (64, 64), (128, 64), (64,) * 3, (128,) * 3),
+                "module__activation": one_of(nn.ReLU, nn.ReLU, nn.SiLU),
+                "module__dropout": one_of(0.0, 0.0, 0.0, 0.1, 0.2),
+            },
+        )
 
 
 class Portfolio:
@@ -56,10 +91,14 @@ class Portfolio:
         """An entry's estimator, and its values for this data."""
         name, values = entry[0], dict(entry[1])
         if name == "net":
-            steps = _defaults.steps(self._n_rows, True, regression=self._regression)
-            size = _defaults.batch_size(self._n_rows, True)
-            values["max_epochs"] = _defaults.epochs(
-                values.pop("length") * steps, self._n_rows, size
-            )
-            values |= {"early_stopping": self._n_rows >= MIN_ROWS, "lr_schedule": "linear"}
+            n_rows, task = self._n_rows, {"regression": self._regression}
+            steps = values.pop("length") * _defaults.steps(n_rows, True, **task)
+            penalty = values.pop("penalty") * _defaults.scale_penalty(n_rows, **task)
+            values |= {
+                "max_epochs": _defaults.epochs(steps, n_rows, _defaults.batch_size(n_rows, True)),
+                "early_stopping": n_rows >= MIN_ROWS,
+                "lr_schedule": "linear",
+                "max_bins": round(values.pop("bins") * _defaults.max_bins(n_rows)),
+                "scale_penalty": float(f"{penalty:.2g}"),
+            }
         return self._templates[name], values

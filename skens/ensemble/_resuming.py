@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
@@ -30,7 +30,7 @@ from skens.ensemble._templates import is_member_list
 _MANIFEST = "skens-fit.json"
 _FREE_TO_CHANGE = (*IGNORED, "checkpoint_dir", "warm_start", "time_limit", "max_members")
 _ALWAYS_REFITTED = ("combiner", "final_estimator", "scoring")
-_MAX_LISTED = 5
+_MAX_LISTED, _DRAWS = 5, 32
 Described = dict[str, list[str | None]]  # by name: a digest, and the value as text if that is short
 
 
@@ -127,6 +127,8 @@ def _fit_inputs(ensemble: BaseEstimator, data: Data) -> Iterator[tuple[str, obje
     for name, value in _parameters(ensemble, ""):
         if name.endswith("random_state") and isinstance(value, np.random.RandomState):
             value = type(value)  # its state has advanced, and the folder stores the drawn seed
+        elif name == "param_distributions":
+            value = _with_draws(value)
         elif isinstance(value, FrozenEstimator):
             value = type(value)  # a member that is not trained
         elif isinstance(value, torch.nn.Module) and reinitialize and "criterion" not in name:
@@ -138,6 +140,18 @@ def _fit_inputs(ensemble: BaseEstimator, data: Data) -> Iterator[tuple[str, obje
     yield "the version of skens", __version__
     for package in ("torch", "skorch", "scikit-learn"):
         yield f"the version of {package}", version(package)
+
+
+def _with_draws(value: object) -> object:
+    """Each distribution as a few seeded draws, since it holds a generator whose state changes."""
+    if isinstance(value, Mapping):
+        return {name: _with_draws(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_draws, value))
+    if hasattr(value, "rvs"):
+        generator = np.random.RandomState(0)
+        return [value.rvs(random_state=generator) for _ in range(_DRAWS)]
+    return value
 
 
 def _column_digests(frame: pd.DataFrame) -> list[str]:

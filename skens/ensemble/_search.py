@@ -33,6 +33,7 @@ from skens.nets._settings import check_net
 _LARGE_TABLE = 10_000  # rows, from which the first setting trains alone and shows what one costs
 _MAX_PADDING = 1.25  # folds whose sizes differ by more train in stacks of their own
 _TASKS_PER_WORKER = 2
+_CAUTION = 1.3  # the factor on the time that a setting is expected to take
 
 
 class SearchRun:
@@ -56,7 +57,7 @@ class SearchRun:
         self.fallback_reasons: dict[str | None, None] = {}
         self._sides = _equal_sides(data, folds, np.random.default_rng(seed))
         self._first_error: Exception | None = None
-        self._net_seconds = 0.0  # that a net's setting takes, judged by the last task
+        self._seconds: dict[str, float] = {}  # by estimator: what a setting took in its last task
 
     def run(self, settings: Iterator[Setting], count: int, trainer: Trainer) -> None:
         """Try the `count` settings, or as many as there is time for. Raises if none has a score."""
@@ -75,13 +76,17 @@ class SearchRun:
             self._report_failures()
 
     def _affordable(self, waiting: deque[list[Setting]]) -> list[Setting]:
-        """The next task. Rather than cut all its settings short, leave some for later."""
+        """The part of the next task that there is time for, rather than all of it cut short."""
         task = waiting.popleft()
-        if self._net_seconds * len(task) > (left := self.deadline - time.time()):
-            count = max(1, int(left / self._net_seconds)) if self._net_seconds else len(task)
-            waiting.extendleft([task[count:]] if task[count:] else [])
-            return task[:count]
-        return task
+        template, left = task[0].template, self.deadline - time.time()
+        seconds = _CAUTION * self._seconds.get(template.name, 0.0)
+        if seconds * len(task) <= left or not self.board.candidates:
+            return task
+        if why_foreign(template.estimator) and not isinstance(template.estimator, OnRows):
+            return []  # its fit can't be stopped
+        count = max(1, int(left / max(seconds, 1e-3)))
+        waiting.extendleft([task[count:]] if task[count:] else [])
+        return task[:count]
 
     def _train(
         self, trainer: Trainer, tasks: list[list[Setting]], n_later: int
@@ -91,7 +96,7 @@ class SearchRun:
         share = sizes[1] / sizes[0] * min(len(tasks), trainer.n_workers)
         search = Search(self.deadline, not self.board.candidates, share)
         made, again = [], []
-        for task in tasks:
+        for task in filter(None, tasks):
             try:
                 made.append((task, self._jobs(task, search)))
                 search = search._replace(needs_result=False)
@@ -106,9 +111,8 @@ class SearchRun:
                 continue
             for place, setting in enumerate(task):
                 self._record(setting, found[place * len(self._folds) :][: len(self._folds)])
-            if not why_foreign(found[0].estimator):
-                done = sum(result.fraction_done for result in found) / len(self._folds)
-                self._net_seconds = sum(result.seconds for result in found) / max(done, 1e-3)
+            if done := sum(result.fraction_done for result in found) / len(self._folds):
+                self._seconds[task[0].template.name] = sum(each.seconds for each in found) / done
         if interrupt is not None:
             raise interrupt
         return again

@@ -17,7 +17,7 @@ from skorch import NeuralNet
 from skens._training._foreign import why_foreign
 from skens._training._grouping import group_by
 from skens._training._skorch import unfitted_copy
-from skens._utils._checks import first_line, preview, suggestion
+from skens._utils._checks import preview, suggestion
 from skens._utils._seeds import derive
 from skens.ensemble._templates import Template
 from skens.nets._settings import arguments_of, check_argument
@@ -187,7 +187,7 @@ def _check_names(estimator: BaseEstimator, values: dict[str, Any], prefix: str) 
             try:
                 _check_net_argument(estimator, values, name, rest)
             except ValueError as error:
-                raise ValueError(f"{where}: {first_line(error)}") from None
+                raise ValueError(f"{where}: {error}") from None
         elif rest and hasattr(known[name], "get_params"):
             _check_names(known[name], {rest: value}, f"{prefix}{name}__")
         elif rest:
@@ -201,7 +201,7 @@ def _arguments(estimator: BaseEstimator) -> list[str]:
 
 
 def _check_net_argument(net: NeuralNet, values: dict[str, Any], part: str, key: str) -> None:
-    if part not in net.prefixes_:
+    if part not in net.prefixes_ and not (part == "criterion" or callable(getattr(net, part))):
         raise ValueError(f"{part} has no parameters of its own.")
     net = _with_values(net, {part: values[part]} if part in values else {})
     if part != "callbacks":

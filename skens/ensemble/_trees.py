@@ -72,7 +72,7 @@ class _TableBoosting(OnRows, BaseEstimator):
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> Self:
-        """Train on a data frame or a dense matrix. Rows of one of `groups` are held out together."""
+        """Train on a data frame or a dense matrix. The rows of a group are held out together."""
         whom = type(self).__name__
         data = read_data(X, y, sample_weight, groups, classify=is_classifier(self), whom=whom)
         rows = data.nonzero_rows()

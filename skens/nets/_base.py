@@ -80,6 +80,8 @@ class BaseNet(NeuralNet):
     """
 
     encode: bool | str = "auto"
+    max_bins: int | str = "auto"
+    scale_penalty: float | str = "auto"
     early_stopping: bool | str = "auto"
     predict_dtype: str = "auto"
     _input_scaling: list[np.ndarray] | None = None  # the module's input_shift and input_scale
@@ -95,6 +97,8 @@ class BaseNet(NeuralNet):
         module: ModuleLike,
         *,
         encode: bool | str = "auto",
+        max_bins: int | str = "auto",
+        scale_penalty: float | str = "auto",
         criterion: ModuleLike | str = "auto",
         optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
         lr: float | str = "auto",
@@ -120,6 +124,8 @@ class BaseNet(NeuralNet):
             **kwargs,
         )
         self.encode = encode
+        self.max_bins = max_bins
+        self.scale_penalty = scale_penalty
         self.early_stopping = early_stopping
         self.lr_schedule = lr_schedule
         self.predict_dtype = predict_dtype
@@ -128,8 +134,8 @@ class BaseNet(NeuralNet):
     def get_params(self, deep: bool = True, **kwargs: Any) -> dict[str, Any]:
         """Return the net's parameters, without skorch's private attributes."""
         params = super().get_params(deep=deep, **kwargs)
-        for name in ("early_stopping", "predict_dtype"):  # which an older pickle lacks
-            params.setdefault(name, getattr(self, name))
+        for name in ("max_bins", "scale_penalty", "early_stopping", "predict_dtype"):
+            params.setdefault(name, getattr(self, name))  # which an older pickle lacks
         return {name: value for name, value in params.items() if not name.startswith("_")}
 
     def set_params(self: Self, **params: Any) -> Self:

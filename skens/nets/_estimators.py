@@ -34,6 +34,12 @@ encode : bool or "auto", default="auto"
     Whether a data frame or 2-D array goes through a `TableEncoder` and a `TableEmbedding`, so that
     it may hold categories, dates, text and missing values. "auto" does so for `MLP` and `SoftTree`.
     With True, a module class that takes `n_inputs` or `n_outputs` is given them.
+max_bins : int or "auto", default="auto"
+    The most bins in the embedding's piecewise-linear functions of a number. More bins follow
+    sharper changes; 0 leaves those functions out. "auto" is 16 to 64, by the number of rows.
+scale_penalty : float or "auto", default="auto"
+    The L1 penalty on the embedding's scale for each feature. A higher one suits a table in which
+    few columns matter. "auto" falls with the number of rows.
 """,
     "training": """
 optimizer : torch optimizer class, default=torch.optim.AdamW

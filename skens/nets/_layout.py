@@ -9,7 +9,6 @@ import numpy as np
 from skens._table._encoder import TableEncoder
 from skens._utils._checks import preview
 from skens._utils._warnings import warn
-from skens.nets import _defaults
 
 Layout = dict[str, np.ndarray]
 
@@ -21,7 +20,7 @@ _PRIOR_COUNT = 10  # a level with this many rows has its embedding shrunk by hal
 
 
 def find_layout(
-    matrix: np.ndarray, rows: np.ndarray, encoder: TableEncoder, *, partial: bool
+    matrix: np.ndarray, rows: np.ndarray, encoder: TableEncoder, max_bins: int, *, partial: bool
 ) -> Layout:
     """Compute the statistics of some rows of an encoded table.
 
@@ -33,7 +32,6 @@ def find_layout(
         size = min(len(rows), max(_MIN_SAMPLE_ROWS, _SAMPLE_VALUES // len(numbers)))
         picked = np.sort(np.random.default_rng(0).choice(rows, size, replace=False))
         sample = np.asarray(matrix[np.ix_(picked, numbers)], np.float64)
-        max_bins = _defaults.max_bins(len(rows))
         layout |= _numbers(sample.T, [names[i] for i in numbers], max_bins, partial)
         layout["number_columns"] = numbers
     counts = {
@@ -57,7 +55,7 @@ def _numbers(columns: np.ndarray, names: list[Hashable], max_bins: int, partial:
     binned = np.flatnonzero([np.count_nonzero(np.diff(values)) > 1 for values in present])
     layout = {"number_scaling": np.stack([center, factor]), "flagged": flagged}
     n_bins = min(max_bins, _TOTAL_BINS // max(1, len(binned)))
-    if n_bins >= _MIN_BINS and len(binned):
+    if n_bins >= min(max_bins, _MIN_BINS) > 0 and len(binned):
         bins = [_bins((present[i] - center[i]) * factor[i], n_bins) for i in binned]
         width = max(each.shape[1] for each in bins)
         padded = [np.pad(each, ((0, 0), (0, width - each.shape[1]))) for each in bins]

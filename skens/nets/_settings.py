@@ -34,6 +34,8 @@ def check_net(net: NeuralNet) -> None:
         _check_names(net)
     if is_skens_net(net):
         check_option("encode", net.encode, ["auto", True, False])
+        check_positive("max_bins", net.max_bins, integer=True, also=["auto", 0])
+        check_positive("scale_penalty", net.scale_penalty, also=["auto", 0, 0.0])
         _check_early_stopping(net)
         check_option("warm_start", net.warm_start, [True, False])
         check_option("use_caching", net.use_caching, ["auto", True, False])

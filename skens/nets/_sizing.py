@@ -27,6 +27,11 @@ def size_module(net: NeuralNet, data: Data, batches: Batches) -> None:
     net._input_scaling = net._embedding = None
     if hasattr(net, "encoder_"):
         n_inputs = _prepare_embedding(net, data)
+    elif given := [name for name in ("max_bins", "scale_penalty") if getattr(net, name) != "auto"]:
+        raise ValueError(
+            f"{given[0]}={getattr(net, given[0])!r} is a setting of the table embedding, which "
+            "this net doesn't use on this X. Leave it out, or give a table and set encode=True."
+        )
     elif net._sizes_module():
         n_inputs = _prepare_scaling(net, data, batches)
     else:
@@ -44,11 +49,14 @@ def size_module(net: NeuralNet, data: Data, batches: Batches) -> None:
 def _prepare_embedding(net: NeuralNet, data: Data) -> int:
     """Set the embedding's arguments, and return its number of features."""
     X, encoder = data.inputs.source, net.encoder_
+    rows = data.nonzero_rows()
+    n_bins = _defaults.max_bins(len(rows)) if net.max_bins == "auto" else net.max_bins
     layout = data.inputs.remembered(
-        "layout", lambda: find_layout(X, data.nonzero_rows(), encoder, partial=net._partial)
+        ("layout", n_bins), lambda: find_layout(X, rows, encoder, n_bins, partial=net._partial)
     )
     regression = data.task == "regression"
     penalty = 0.0 if net._partial else _defaults.scale_penalty(len(data), regression=regression)
+    penalty = penalty if net.scale_penalty == "auto" else float(net.scale_penalty)
     lr = net.get_params_for("optimizer").get("lr", net.lr)
     gain = _defaults.embedding_gain(net.optimizer, lr)
     net._embedding = {"layout": layout, "penalty": penalty, "gain": gain}

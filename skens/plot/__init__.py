@@ -3,6 +3,7 @@
 from skens._utils._public import publish as _publish
 from skens.plot._barycenter import BarycenterDisplay
 from skens.plot._disagreement import DisagreementDisplay
+from skens.plot._search import SearchDisplay
 from skens.plot._size import EnsembleSizeDisplay
 from skens.plot._training import TrainingCurveDisplay
 
@@ -10,6 +11,7 @@ __all__ = [
     "BarycenterDisplay",
     "DisagreementDisplay",
     "EnsembleSizeDisplay",
+    "SearchDisplay",
     "TrainingCurveDisplay",
 ]
 

@@ -10,7 +10,6 @@ import numpy as np
 from scipy.special import expit, logit, softmax
 from sklearn.base import BaseEstimator
 from sklearn.metrics import get_scorer, get_scorer_names
-from sklearn.utils import Tags
 
 from skens._compare._members import MemberPredictions, from_estimator
 from skens._compare._metrics import answered, labels_of, metrics_for, read_rows
@@ -21,6 +20,7 @@ from skens._utils._seeds import draw_seeds
 from skens._utils._typing import ArrayLike, InputLike, RandomStateLike
 from skens.combine import ArithmeticCombiner
 from skens.combine._base import BaseCombiner
+from skens.combine._scoring import Precomputed
 from skens.ensemble._fusion import FusionClassifier
 from skens.ensemble._one_net import OneNet
 from skens.plot._common import COLORS, GREY, PARTS, get_axes, matplotlib, style_axes
@@ -142,7 +142,7 @@ class EnsembleSizeDisplay:
             if data.task == "regression":
                 values = values.reshape(labels.shape)
             if not callable(metric):
-                model = _Precomputed(predictions, subset.decided)
+                model = Precomputed(predictions.task, predictions.classes, values, subset.decided)
                 return get_scorer(metric)(model, values, labels, **weights)
             binary = data.task == "multiclass" and values.shape[1] == 2
             return metric(labels, values[:, 1] if binary else values, **weights)
@@ -200,30 +200,6 @@ def _check_metric(metric: object, builtin: list[str]) -> None:
             f"metric={metric!r} is not valid. Set metric to one of {preview(builtin)}, to the name "
             f"of a scikit-learn scorer, or to a function.{suggestion(metric, known)}"
         )
-
-
-class _Precomputed(BaseEstimator):
-    """An estimator for scorers, whose input is already the prediction."""
-
-    def __init__(self, predictions: MemberPredictions, decided: np.ndarray | None) -> None:
-        self.predictions, self.decided = predictions, decided
-        self.classes_ = predictions.classes
-        if predictions.task == "multilabel":  # or a scorer would take two labels for two classes
-            self.classes_ = np.eye(2, dtype=int)
-
-    def predict_proba(self, X: np.ndarray) -> np.ndarray:
-        return X
-
-    def predict(self, X: np.ndarray) -> np.ndarray:
-        if (task := self.predictions.task) == "regression":
-            return X
-        decisions = Prediction(X, self.decided).decisions(multilabel=task == "multilabel")
-        return decisions.astype(int) if task == "multilabel" else self.classes_[decisions]
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.estimator_type = "regressor" if self.predictions.task == "regression" else "classifier"
-        return tags
 
 
 def _cumulative(
