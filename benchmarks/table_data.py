@@ -18,14 +18,18 @@ def read_index(folder):
 
 
 def split(folder, name, fold, max_rows=3000):
-    """Return (X, y, X_test, classify) and y_test. Ordinal targets are treated as classes."""
+    """Return (X, y, X_test, classify) and y_test. Ordinal targets are treated as classes.
+
+    Folds 5 to 9 are those of a second shuffle.
+    """
     X = pd.read_csv(folder / "tables" / f"{name}.csv.gz")
     y = X.pop(X.columns[-1]).to_numpy()
     classify = read_index(folder).task[name] != "regression"
     y = np.unique(y, return_inverse=True)[1] if classify else y.astype(float)
-    rows = np.random.default_rng(0).permutation(len(y))
-    test = rows[fold::5][:_MAX_TEST_ROWS]
-    train = np.random.default_rng(fold).permutation(np.setdiff1d(rows, rows[fold::5]))[:max_rows]
+    rows = np.random.default_rng(fold // 5).permutation(len(y))
+    test = rows[fold % 5 :: 5]
+    train = np.random.default_rng(fold).permutation(np.setdiff1d(rows, test))[:max_rows]
+    test = test[:_MAX_TEST_ROWS]
     if classify:  # boosting's validation split needs two rows of each class
         classes = np.flatnonzero(np.bincount(y[train]) > 1)
         train, test = train[np.isin(y[train], classes)], test[np.isin(y[test], classes)]

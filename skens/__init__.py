@@ -10,6 +10,7 @@ from skens.combine import (
     ArithmeticCombiner,
     GeometricCombiner,
     MajorityCombiner,
+    RegressionCombiner,
     WassersteinCombiner,
 )
 from skens.ensemble import (
@@ -34,6 +35,7 @@ from skens.ensemble import (
     VotingClassifier,
     VotingRegressor,
 )
+from skens.ensemble._wrapped import predict_interval, predict_quantiles, predict_set
 from skens.nets import NetClassifier, NetRegressor, TrainValidDataset
 
 if TYPE_CHECKING:
@@ -60,6 +62,7 @@ __all__ = [
     "MajorityCombiner",
     "NetClassifier",
     "NetRegressor",
+    "RegressionCombiner",
     "SnapshotEnsembleClassifier",
     "SnapshotEnsembleRegressor",
     "SoftGradientBoostingClassifier",
@@ -76,6 +79,9 @@ __all__ = [
     "load",
     "nets",
     "plot",
+    "predict_interval",
+    "predict_quantiles",
+    "predict_set",
     "save",
     "to_torch",
     "transport",

@@ -63,6 +63,8 @@ INSTANCES = [
     *(cls(max_iter=8, learning_rate=0.5, min_samples_leaf=2) for cls in TREES),
     small(skens.BaggingRegressor, cv=2, refit=False),
     skens.WassersteinCombiner(tune=True, learn_cost=True),
+    skens.RegressionCombiner(tune=True),
+    skens.RegressionCombiner("median", tune=True),
     skens.VotingClassifier([("a", LogisticRegression()), ("b", member(skens.NetClassifier))]),
     skens.StackingRegressor([("a", Ridge()), ("b", member(skens.NetRegressor))]),
 ]

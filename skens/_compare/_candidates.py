@@ -29,6 +29,7 @@ from skens.combine import (
     ArithmeticCombiner,
     GeometricCombiner,
     MajorityCombiner,
+    RegressionCombiner,
     WassersteinCombiner,
 )
 from skens.combine._base import BaseCombiner
@@ -40,6 +41,7 @@ from skens.ensemble._templates import is_member_list
 BASELINE = "arithmetic"
 ENSEMBLE = "ensemble"
 Combiners: TypeAlias = BaseEstimator | Sequence[BaseEstimator] | Mapping[str, BaseEstimator]
+_PLAIN_MEANS = ((BASELINE, "ArithmeticCombiner()"), ("mean", "RegressionCombiner()"))
 _MAX_COEFFICIENTS = 2**17  # of the default stacker, which is left out beyond that
 
 
@@ -62,7 +64,7 @@ def read_combiners(combiners: Combiners) -> dict[str, BaseEstimator]:
                 f"combiners holds {combiner!r:.60}, which is not an estimator. Give a list or dict "
                 "of instances, such as [GeometricCombiner(), WassersteinCombiner(tune=True)]."
             )
-        if (name, repr(combiner)) != (BASELINE, "ArithmeticCombiner()"):
+        if (name, repr(combiner)) not in _PLAIN_MEANS:
             named[_unique_name(name, [BASELINE, ENSEMBLE, *named])] = combiner
     return named
 
@@ -76,6 +78,8 @@ def _unique_name(name: str, taken: list[str]) -> str:
 def _name_of(combiner: BaseEstimator) -> str:
     if isinstance(combiner, FrozenEstimator):
         return f"frozen {_name_of(combiner.estimator)}"
+    if type(combiner) is RegressionCombiner:
+        return "tuned " * bool(combiner.tune) + str(combiner.method)
     name = type(combiner).__name__
     if not isinstance(combiner, BaseCombiner):
         return name
@@ -99,14 +103,16 @@ class Evaluation:
         members, task = self.predictions.members, self.predictions.task
         if not (isinstance(self.cv, int | np.integer) and self.cv > 1):
             self.folds  # noqa: B018 (refused before any work, even if nothing learns)
-        if task == "regression":
-            results = {BASELINE: Prediction(members.mean(axis=1))}
-        else:
-            results = {BASELINE: self._predict(BASELINE, ArithmeticCombiner())}
+        mean = RegressionCombiner() if task == "regression" else ArithmeticCombiner()
+        results = {BASELINE: self._predict(BASELINE, mean)}
         if combiners is not None:
             return results | {name: self._predict(name, each) for name, each in combiners.items()}
         if task == "regression":
-            results["median"] = Prediction(np.median(members, axis=1))
+            methods = ["median", *["pool"] * self._has_quantiles]
+            for each in (*map(RegressionCombiner, methods), RegressionCombiner(tune=True)):
+                results[_name_of(each)] = self._predict(_name_of(each), each)
+            if self._has_quantiles or np.isnan(members).any():
+                return results
             return results | {"linear stacker": self._cross_val_predict(self._stacker)}
         kinds = ArithmeticCombiner, GeometricCombiner, WassersteinCombiner
         plain = [GeometricCombiner(), MajorityCombiner(), WassersteinCombiner()]
@@ -115,6 +121,10 @@ class Evaluation:
         if task == "multilabel" or members[0].size * members.shape[2] <= _MAX_COEFFICIENTS:
             results["logistic stacker"] = self._cross_val_predict(self._stacker)
         return results
+
+    @property
+    def _has_quantiles(self) -> bool:
+        return getattr(self.predictions.forecasts, "levels_", None) is not None
 
     @cached_property
     def folds(self) -> list[Fold]:
@@ -145,8 +155,8 @@ class Evaluation:
             )
         model, table = self._configure(combiner), self._table_for(combiner)
         if isinstance(model, FrozenEstimator):
-            return self.predictions.aligned(prediction_of(model, table))
-        if isinstance(model, BaseCombiner) and not model._learns:
+            return self._predict_fitted(model, table)
+        if isinstance(model, BaseCombiner | RegressionCombiner) and not model._learns:
             return self._predict_fitted(model.fit(table, self.y), table)
         weighted = self.data.weights is not None
         if weighted and not has_fit_parameter(model, "sample_weight"):
@@ -164,6 +174,9 @@ class Evaluation:
         return self._cross_val_predict(fit_predict)
 
     def _predict_fitted(self, model: BaseEstimator, table: MatrixLike) -> Prediction:
+        if self._has_quantiles and hasattr(model, "predict_quantiles"):
+            quantiles = model.predict_quantiles(table, self.samples.levels)[:, None]
+            return prediction_of(model, table)._replace(quantiles=quantiles)
         if not isinstance(model, BaseCombiner):
             return self.predictions.aligned(prediction_of(model, table))
         values = model.predict_proba(table)
@@ -174,7 +187,9 @@ class Evaluation:
         model = clone(combiner)
         if isinstance(model, FrozenEstimator):
             return model
-        params = model.get_params()
+        params, reader = model.get_params(), self.predictions.forecasts
+        if isinstance(model, RegressionCombiner) and model.levels is None and reader is not None:
+            return model.set_params(levels=reader.levels)
         if not isinstance(model, BaseCombiner):
             seeds = [
                 name for name in params if name.endswith("random_state") and params[name] is None
@@ -195,7 +210,7 @@ class Evaluation:
         frozen = isinstance(combiner, FrozenEstimator)
         if table.names is None or (frozen and not hasattr(combiner, "feature_names_in_")):
             return values
-        if isinstance(combiner, BaseCombiner):
+        if isinstance(combiner, BaseCombiner | RegressionCombiner):
             return pd.DataFrame(values, columns=pd.Index(table.names))
         names = pd.Index(table.flat_names)
         return pd.DataFrame(values, columns=names) if frozen or names.is_unique else values
@@ -218,10 +233,8 @@ class Evaluation:
         parts = [part for part, _ in results]
         _reissue([warning for _, caught in results for warning in caught], len(folds))
         order = np.argsort(np.concatenate([test for _, test in folds]))
-        values = np.concatenate([part.values for part in parts])[order]
-        if parts[0].decided is None:
-            return Prediction(values)
-        return Prediction(values, np.concatenate([part.decided for part in parts])[order])
+        fields = zip(*parts, strict=True)
+        return Prediction(*(None if f[0] is None else np.concatenate(f)[order] for f in fields))  # type: ignore[arg-type]
 
 
 def _reissue(caught: list[Warning], n_folds: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -19,8 +20,9 @@ from skens._data._data import Task
 from skens._utils._checks import preview
 from skens._utils._typing import Array, InputLike, MatrixLike
 from skens._utils._warnings import warn
-from skens.combine import ArithmeticCombiner, _labels
+from skens.combine import ArithmeticCombiner, RegressionCombiner, _labels
 from skens.combine._base import BaseCombiner
+from skens.combine._forecast_table import name_pairs
 from skens.combine._links import MissingCostError
 from skens.combine._table import as_table
 from skens.transport._arrays import as_float, normalize_rows, to_numpy
@@ -30,6 +32,7 @@ T = TypeVar("T")
 Params: TypeAlias = dict[str, Any]
 
 _SAMPLED_LABELS = 64
+_MOST_CLASSES = 20  # in y, beyond the table's number of columns
 
 
 @dataclass
@@ -44,11 +47,12 @@ class MemberPredictions:
     mean: BaseEstimator = None  # a fitted arithmetic mean that reads the table
     settings: Params = field(default_factory=dict)  # with which any combiner reads it
     ensemble: Prediction | None = None  # what the estimator itself predicts
+    forecasts: RegressionCombiner | None = None  # which reads the table, if it is of forecasts
 
     @cached_property
     def values(self) -> np.ndarray:
         """The table as a matrix."""
-        return as_float(as_table(self.table, self.mean).values)
+        return as_float(as_table(self.table, self.mean or self.forecasts).values)
 
     @cached_property
     def members(self) -> np.ndarray:
@@ -77,7 +81,7 @@ class MemberPredictions:
 
     def aligned(self, prediction: Prediction) -> Prediction:
         """A prediction with a column for each class, and its decisions as their positions."""
-        values, decided, classes = prediction
+        values, decided, classes, _ = prediction
         if self.task == "regression":
             return prediction
         if not values.shape[1]:
@@ -111,9 +115,13 @@ def from_estimator(
         if params:
             raise ValueError(
                 f"{next(iter(params))} says how to read a table of probabilities, which the "
-                f"members of a {type(ensemble).__name__} don't give. Leave it out."
+                "members of a regressor or of boosting don't give. Leave it out."
             )
-        return _from_raw_outputs(source, X, inputs)
+        if ensemble is not None:
+            return _from_raw_outputs(source, X, inputs)
+        predictions = from_forecasts(source.after[0], inputs)
+        predictions.ensemble = source.predict(X, inputs, inputs)
+        return predictions
     table = given = inputs if ensemble is None else ensemble.transform(inputs)
     if ensemble is None:
         source.after[0]._checked(table)
@@ -154,6 +162,26 @@ def _from_raw_outputs(source: Source, X: InputLike, inputs: InputLike) -> Member
     predictions.stacked = source.in_target_units(members)
     predictions.table = source.named(predictions.stacked.reshape(len(given), -1))
     return predictions
+
+
+def from_forecasts(combiner: RegressionCombiner, table: MatrixLike) -> MemberPredictions:
+    """The members of a table of forecasts, as this fitted combiner reads it."""
+    table = to_numpy(as_float(table)) if isinstance(table, torch.Tensor) else table
+    means = combiner._layout.members(as_float(combiner._checked(table)), None)
+    names = [f"member{i}" if n is None else str(n) for i, n in enumerate(combiner.member_names_)]
+    return MemberPredictions(names, "regression", None, table, means, forecasts=combiner)
+
+
+def holds_forecasts(table: MatrixLike, y: MatrixLike) -> bool:
+    """Whether a table is of regressors: it names levels, or y has more values than classes can."""
+    if (numbers := np.asarray(y)).dtype.kind not in "fiu":
+        return False
+    numbers, width = numbers[np.isfinite(numbers)], math.prod(np.shape(table)[1:])
+    with suppress(ValueError):  # such as the names of classes
+        pairs = name_pairs(list(getattr(table, "columns", ()))) or []
+        if any(0 < float(str(level).replace(",", ".")) < 1 for _, level in pairs):
+            return True
+    return bool((numbers % 1).any()) or len(np.unique(numbers)) > max(width, _MOST_CLASSES)
 
 
 def _settings_of(combiner: BaseCombiner) -> Params:

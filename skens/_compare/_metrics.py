@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from skens._compare._members import MemberPredictions
 from skens._compare._source import Prediction
 from skens._data._data import Data, read_data
+from skens._utils._quantiles import pinball
 from skens._utils._typing import ArrayLike, InputLike, MatrixLike
 from skens.combine._table import Table
 from skens.combine._targets import read_targets
@@ -27,10 +28,11 @@ class Samples(NamedTuple):
     weights: np.ndarray
     groups: np.ndarray  # rows with the same number are not independent
     eps: float = float(np.finfo(np.float64).eps)  # the smallest probability in the log loss
+    levels: np.ndarray | None = None  # of the quantiles: those scored, then an interval's two ends
 
     def take(self, rows: np.ndarray) -> Samples:
         """The given rows."""
-        return Samples(self.y[rows], self.weights[rows], self.groups[rows], self.eps)
+        return self._replace(y=self.y[rows], weights=self.weights[rows], groups=self.groups[rows])
 
     def mean(self, terms: np.ndarray) -> float:
         """The weighted mean over the rows."""
@@ -127,6 +129,27 @@ def _absolute_error(prediction: Prediction, samples: Samples) -> np.ndarray:
     return np.abs(prediction.values - samples.y).mean(axis=1)
 
 
+def _root_squared_error(prediction: Prediction, samples: Samples) -> np.ndarray:
+    """The terms of the root's first-order expansion."""
+    errors = (prediction.values - samples.y) ** 2
+    root = np.sqrt(samples.weights @ errors / samples.weights.sum())
+    return ((root + errors / np.where(root > 0, root, 1)) / 2).mean(axis=1)
+
+
+def _weighted_interval_score(prediction: Prediction, samples: Samples) -> np.ndarray:
+    if prediction.quantiles is None or samples.levels is None:
+        return np.full(len(samples.y), np.nan)
+    errors = samples.y[..., None] - prediction.quantiles[..., :-2]
+    return pinball(errors, samples.levels[:-2]).mean(axis=1)
+
+
+def _coverage(prediction: Prediction, samples: Samples) -> np.ndarray:
+    if prediction.quantiles is None:
+        return np.full(len(samples.y), np.nan)
+    low, high = prediction.quantiles[..., -2], prediction.quantiles[..., -1]
+    return ((low <= samples.y) & (samples.y <= high)).mean(axis=1)
+
+
 def _r2(prediction: Prediction, samples: Samples) -> np.ndarray:
     """R² is a ratio of two means; these are the terms of its first-order expansion."""
     shares = samples.weights / samples.weights.sum()
@@ -139,13 +162,17 @@ def _r2(prediction: Prediction, samples: Samples) -> np.ndarray:
 Metric = Callable[[Prediction, Samples], np.ndarray]
 
 
-def metrics_for(task: str) -> dict[str, Metric]:
+def metrics_for(task: str, *, quantiles: bool = False) -> dict[str, Metric]:
     """A task's metrics by name. The first is what an estimator's `score` gives."""
+    if quantiles:
+        further = {"weighted_interval_score": _weighted_interval_score, "coverage": _coverage}
+        return metrics_for(task) | further
     if task == "regression":
         return {
             "r2": _r2,
             "mean_squared_error": _squared_error,
             "mean_absolute_error": _absolute_error,
+            "root_mean_squared_error": _root_squared_error,
         }
     return {
         "accuracy": _accuracy,

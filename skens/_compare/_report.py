@@ -16,21 +16,28 @@ from skens._compare._members import (
     MemberPredictions,
     Params,
     from_estimator,
+    from_forecasts,
     from_members,
     from_table,
+    holds_forecasts,
     with_warnings,
 )
 from skens._compare._metrics import Samples, answered, interval, labels_of, metrics_for, read_rows
 from skens._compare._source import Prediction, take_apart
-from skens._utils._checks import check_n_jobs, is_number
+from skens._utils._checks import check_n_jobs
+from skens._utils._quantiles import LEVELS, check_confidence, interval_levels
 from skens._utils._seeds import draw_seeds
 from skens._utils._typing import ArrayLike, InputLike, MatrixLike, RandomStateLike
 from skens._utils._warnings import warn
+from skens.combine import RegressionCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError, Relations
 from skens.combine._targets import warn_if_reordered
 from skens.ensemble._folds import CVLike
+from skens.ensemble._wrapped import predict_quantiles
+from skens.transport._arrays import to_numpy
 
+_SHARES = ("accuracy", "coverage")
 _PARTS = ("diff", "diff_low", "diff_high")
 
 
@@ -48,6 +55,7 @@ def compare(
     sample_weight: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     confidence_level: float = 0.95,
+    coverage_level: float = 0.9,
     n_jobs: int | None = None,
     random_state: RandomStateLike = 0,
 ) -> pd.DataFrame:
@@ -64,7 +72,9 @@ def compare(
     estimator : fitted estimator, or table of predictions
         An ensemble or a combiner, or a pipeline or search that holds one. Or the members'
         probabilities as a combiner takes them: side by side in an array or DataFrame, or of shape
-        (n_samples, n_members, n_labels). Or a dict with each member's, by its name.
+        (n_samples, n_members, n_labels). Or a dict with each member's, by its name. Or regressors'
+        forecasts, as :class:`~skens.RegressionCombiner` takes them; they are told by levels in the
+        column names, or by a `y` that is continuous or has over 20 values.
     X : array-like or Dataset
         What the estimator predicts from. After a table of predictions, pass the labels here.
     y : array-like of shape (n_samples,) or (n_samples, n_outputs)
@@ -74,7 +84,8 @@ def compare(
         What to compare with the arithmetic mean; a dict gives the names. A scikit-learn estimator
         is fitted to the table, and a `FrozenEstimator` is used as it is. By default: the geometric
         mean, the majority vote and the barycenter; both means and the barycenter, tuned; and a
-        logistic stacker. For regressors, the median and a linear stacker.
+        logistic stacker. For regressors, the median, the tuned mean, and the pool of quantiles
+        or a linear stacker of point forecasts.
     cost, kernel, classes, member_sizes : optional
         How to read the table, as for :class:`~skens.ArithmeticCombiner`. They reach each combiner
         that lacks its own. By default they are those of the estimator's combiner.
@@ -86,7 +97,9 @@ def compare(
     groups : array-like of shape (n_samples,), optional
         Rows of a group share a fold, and the intervals take them as dependent.
     confidence_level : float, default=0.95
-        The level of each interval.
+        The level of each interval for a difference.
+    coverage_level : float, default=0.9
+        For regressors with quantiles: the level of the prediction interval whose coverage is given.
     n_jobs : int, optional
         How many folds to fit at once, as in scikit-learn; -1 uses all cores.
     random_state : int, RandomState or None, default=0
@@ -100,7 +113,9 @@ def compare(
 
         - "kind": "member", "stage", "combiner" or "ensemble".
         - "accuracy", "log_loss", "brier_score" and "calibration_error"; for regressors "r2",
-          "mean_squared_error" and "mean_absolute_error".
+          "mean_squared_error", "mean_absolute_error" and "root_mean_squared_error".
+        - "weighted_interval_score" and "coverage", for stored quantiles and for the row "ensemble"
+          of a regressor that has `predict_quantiles`.
         - For each of those, such as "log_loss": "log_loss_diff", the row's value less the
           baseline's on the same rows, and its paired interval, from "log_loss_diff_low" to
           "log_loss_diff_high". The baseline is the row "arithmetic", or for boosting "ensemble";
@@ -126,11 +141,8 @@ def compare(
     >>> print(report.loc["member0", "log_loss_diff"] > 0)
     True
     """
-    if not (is_number(confidence_level) and 0 < confidence_level < 1):
-        raise ValueError(
-            f"confidence_level={confidence_level!r} is not valid. Set it to a number between 0 "
-            "and 1, such as 0.95."
-        )
+    check_confidence(confidence_level)
+    check_confidence(coverage_level, "coverage_level")
     check_n_jobs(n_jobs)
     named = None if combiners is None else read_combiners(combiners)
     seed = draw_seeds(random_state, 1)[0]
@@ -148,7 +160,8 @@ def compare(
     data, samples = read_rows(predictions, y, sample_weight, groups, whom="compare")
     if predictions.task == "multilabel" and predictions.ensemble is None:
         _warn_if_one_hot(predictions, samples)
-    rows = {}
+    levels = _scored_levels(estimator, predictions, interval_levels(coverage_level))
+    samples, rows = samples._replace(levels=levels), {}
     if predictions.table is not None:
         y = y if data.task == "multilabel" and hasattr(y, "iloc") else data.labels
         evaluation = Evaluation(predictions, data, samples, y, cv, seed, n_jobs)
@@ -157,11 +170,19 @@ def compare(
             warn(warning)  # once, however many combiners gave it
         rows = {name: ("combiner", each) for name, each in found.items()}
     if predictions.ensemble is not None:
-        rows[ENSEMBLE] = "ensemble", predictions.aligned(predictions.ensemble)
+        own = predictions.aligned(predictions.ensemble)
+        if levels is not None:
+            quantiles = to_numpy(predict_quantiles(estimator, X, levels))
+            own = own._replace(quantiles=quantiles.reshape(*own.values.shape, -1))
+        rows[ENSEMBLE] = "ensemble", own
     kind = "stage" if predictions.table is None else "member"
+    alone = [Prediction(values) for values in predictions.members.swapaxes(0, 1)]
+    if levels is not None and predictions.forecasts is not None:
+        each = predictions.forecasts._layout.members(predictions.values, levels).swapaxes(0, 1)
+        alone = [one._replace(quantiles=q[:, None]) for one, q in zip(alone, each, strict=True)]
     members = {
-        f"{name} ({kind})" if name in rows else name: (kind, Prediction(predictions.members[:, at]))
-        for at, name in enumerate(predictions.names)
+        f"{name} ({kind})" if name in rows else name: (kind, prediction)
+        for name, prediction in zip(predictions.names, alone, strict=True)
     }
     rows = members | rows
     baseline = list(rows)[-1] if predictions.table is None else BASELINE
@@ -192,13 +213,39 @@ def _parse_call(
             "predictions. Call compare(table, y), or compare(fitted_ensemble, X, y)."
         )
     y = X if y is None else y
-    if (numbers := np.asarray(y)).dtype.kind == "f" and (numbers[np.isfinite(numbers)] % 1).any():
-        raise ValueError(
-            "y is continuous, but a table is read as classifiers' probabilities. For regressors, "
-            "give their fitted ensemble: compare(ensemble, X, y)."
-        )
     by_name = isinstance(estimator, Mapping) and not sparse.issparse(estimator)
+    if holds_forecasts(next(iter(estimator.values()), ()) if by_name else estimator, y):
+        return partial(_read_forecasts, estimator, y), y
     return partial(from_members if by_name else from_table, estimator, y), y
+
+
+def _read_forecasts(table: MatrixLike, y: MatrixLike, **params: object) -> MemberPredictions:
+    if params:
+        raise ValueError(
+            f"{next(iter(params))} says how to read probabilities, but y is continuous, so the "
+            "table is read as regressors' forecasts. Leave it out."
+        )
+    if isinstance(table, Mapping):
+        parts = {name: pd.DataFrame(part) for name, part in table.items()}
+        table = pd.concat(parts, axis=1)
+        if all(part.shape[1] == 1 for part in parts.values()):
+            table = table.droplevel(1, axis=1)
+    return from_forecasts(RegressionCombiner().fit(table, y), table)
+
+
+def _scored_levels(
+    estimator: object, predictions: MemberPredictions, ends: np.ndarray
+) -> np.ndarray | None:
+    """The levels of the weighted interval score, and then `ends`; None without quantiles."""
+    if predictions.forecasts is not None:
+        levels = predictions.forecasts.levels_
+        return None if levels is None else np.r_[levels, ends]
+    source = take_apart(estimator) if predictions.task == "regression" else None
+    if source is None or source.after or source.ensemble._conformal is None:
+        return None
+    tail = 1 / (len(source.ensemble._conformal["scores"]) + 1)
+    inner = [level for level in LEVELS if min(level, 1 - level) >= tail]
+    return np.r_[inner, ends] if ends[0] >= tail else None
 
 
 def _warn_if_one_hot(predictions: MemberPredictions, samples: Samples) -> None:
@@ -238,7 +285,7 @@ def _tabulate(
     task: str,
     level: float,
 ) -> pd.DataFrame:
-    metrics, records = metrics_for(task), []
+    metrics, records = metrics_for(task, quantiles=samples.levels is not None), []
     for kind, prediction in rows.values():
         kept = answered(prediction, samples)
         record: dict[str, object] = {"kind": kind, "n_rows": kept.sum()}
@@ -251,7 +298,7 @@ def _tabulate(
             if same and np.abs(differences).max() <= 1e-5 * np.abs(terms).max():
                 found = [0.0] * 3
             else:
-                ends = interval(differences, subset, level, counts=name == "accuracy")
+                ends = interval(differences, subset, level, counts=name in _SHARES)
                 found = [subset.mean(differences), *ends]
             record[name] = subset.mean(terms)
             record.update(zip([f"{name}_{part}" for part in _PARTS], found, strict=True))

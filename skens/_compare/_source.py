@@ -14,6 +14,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from skens._utils._typing import InputLike, MatrixLike
+from skens.combine import RegressionCombiner
 from skens.combine._base import BaseCombiner
 from skens.ensemble._base import BaseEnsemble
 from skens.ensemble._boosting import Boosting
@@ -26,11 +27,13 @@ class Prediction(NamedTuple):
     values: np.ndarray  # (rows, outputs): probabilities or numbers; NaN where it has none
     decided: np.ndarray | None = None  # what `predict` gives, if that may not follow from them
     classes: np.ndarray | None = None  # of the columns, if they may not be the report's
+    quantiles: np.ndarray | None = None  # a regressor's, as (rows, outputs, `Samples.levels`)
 
     def take(self, rows: np.ndarray) -> Prediction:
         """The given rows."""
         decided = None if self.decided is None else self.decided[rows]
-        return Prediction(self.values[rows], decided, self.classes)
+        quantiles = None if self.quantiles is None else self.quantiles[rows]
+        return Prediction(self.values[rows], decided, self.classes, quantiles)
 
     def decisions(self, *, multilabel: bool) -> np.ndarray:
         """The predicted labels: an indicator matrix, or else positions among the classes."""
@@ -56,7 +59,7 @@ class Source(NamedTuple):
     @property
     def classifies(self) -> bool:
         """Whether the members predict labels."""
-        return self.ensemble is None or is_classifier(self.ensemble)
+        return is_classifier(self.after[0] if self.ensemble is None else self.ensemble)
 
     @property
     def combiner(self) -> BaseCombiner | None:
@@ -140,11 +143,11 @@ def take_apart(estimator: BaseEstimator) -> Source:
             "ArithmeticCombiner().fit(table), and the table as X."
         )
     steps = _steps_of(estimator)
-    for kind in (BaseEnsemble, BaseCombiner):
+    for kind in (BaseEnsemble, BaseCombiner, RegressionCombiner):
         if found := [at for at, step in enumerate(steps) if isinstance(step, kind)]:
             at = found[0]
             check_is_fitted(steps[at])
-            if kind is BaseCombiner:
+            if kind is not BaseEnsemble:
                 return Source(steps[:at], None, steps[at:])
             return Source(steps[:at], steps[at], steps[at + 1 :])
     check_is_fitted(estimator)

@@ -42,6 +42,7 @@ class Data:
     classes: np.ndarray | None = None
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
+    sample_weights: np.ndarray | None = None  # `weights` as given, without the class weights
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -172,7 +173,8 @@ def read_data(
     data = _classification(inputs, y, classes) if classify else _regression(inputs, y)
     if sample_weight is not None:
         given = np.full(len(y), sample_weight) if np.isscalar(sample_weight) else sample_weight
-        data = replace(data, weights=check_row_weights("sample_weight", np.asarray(given), len(y)))
+        weights = check_row_weights("sample_weight", np.asarray(given), len(y))
+        data = replace(data, weights=weights, sample_weights=weights)
     return data if groups is None else replace(data, groups=_checked_groups(groups, len(y)))
 
 

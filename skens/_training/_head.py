@@ -10,6 +10,7 @@ from torch import nn
 from skens._utils._typing import TensorTree
 
 _MIN_STD = 1e-3  # the square root of GaussianNLLLoss's default eps
+_SPAN = 3.0  # an untrained net's quantiles span about two thirds of this
 
 
 def primary(output: TensorTree) -> TensorTree:
@@ -21,6 +22,21 @@ def mean_and_variance(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
     """Convert the two halves of an output's last axis to means and variances."""
     mean, spread = output.chunk(2, dim=-1)
     return mean, (nn.functional.softplus(spread) + _MIN_STD).square()
+
+
+def mean_and_quantiles(output: torch.Tensor, n_levels: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Convert an output's last axis to the means, and to each target's quantiles on a new axis.
+
+    The middle quantile is an offset from the mean. Each other one lies a positive step further out
+    than its neighbour, so they can't cross.
+    """
+    n_targets, middle = output.shape[-1] // (1 + n_levels), n_levels // 2
+    mean, raw = output[..., :n_targets], output[..., n_targets:].unflatten(-1, (n_targets, -1))
+    steps = nn.functional.softplus(raw) * (_SPAN / n_levels)
+    heights = torch.cat([steps[..., :middle], steps[..., middle + 1 :]], dim=-1).cumsum(-1)
+    heights = nn.functional.pad(heights, (1, 0))
+    center = mean.unsqueeze(-1) + raw[..., middle : middle + 1]
+    return mean, center + heights - heights[..., middle : middle + 1]
 
 
 class Head(NamedTuple):
@@ -36,10 +52,18 @@ class Head(NamedTuple):
     several: bool = False  # whether the module returns a tuple
     squeezes: bool = False  # whether it drops the batch axis of a single row
     normal: bool = False  # whether a regressor's means are followed by outputs for their variances
+    levels: tuple[float, ...] = ()  # of the quantiles whose outputs follow a regressor's means
+
+    @property
+    def has_spread(self) -> bool:
+        """Whether a regressor predicts variances or quantiles."""
+        return self.normal or bool(self.levels)
 
     @property
     def criterion(self) -> type[nn.Module]:
         """The class of the standard loss for this output."""
+        if self.levels:  # the pinball loss is the absolute value of a weighted error
+            return nn.L1Loss
         if self.task == "regression":
             return nn.GaussianNLLLoss if self.normal else nn.MSELoss
         if self.task == "multiclass":
@@ -48,8 +72,8 @@ class Head(NamedTuple):
 
     def scores(self, output: torch.Tensor) -> torch.Tensor:
         """Convert the module's output to scores."""
-        if self.normal:
-            return output[..., : output.shape[-1] // 2]
+        if self.has_spread:
+            return output[..., : output.shape[-1] // (1 + (len(self.levels) or 1))]
         output = output.unsqueeze(-1) if self.flat else output
         if self.link == "identity":
             return output
@@ -79,7 +103,10 @@ class Head(NamedTuple):
         return scores.sigmoid().clamp(limits.tiny, 1 - limits.eps)
 
     def moments(self, output: torch.Tensor) -> torch.Tensor:
-        """Convert the module's output to predictions, followed by any variances."""
+        """Convert the module's output to predictions, followed by any variances or quantiles."""
+        if self.levels:
+            mean, quantiles = mean_and_quantiles(output, len(self.levels))
+            return torch.cat([mean, quantiles.flatten(-2)], dim=-1)
         if self.normal:
             return torch.cat(mean_and_variance(output), dim=-1)
         return self.prediction(self.scores(output))

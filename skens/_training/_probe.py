@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+import numpy as np
 import torch
 from skorch import NeuralNet, NeuralNetClassifier
 from torch import nn
@@ -13,6 +14,7 @@ from skens._training._batches import Batches
 from skens._training._head import Head, primary
 from skens._training._skorch import input_cast, is_skens_net, overridden
 from skens._utils._checks import first_line
+from skens._utils._quantiles import LEVELS, check_levels, default_levels
 from skens._utils._tensors import is_whole, on_host, tensors_in
 from skens._utils._typing import TensorTree
 
@@ -54,9 +56,9 @@ def probe(net: NeuralNet, batches: Batches, data: Data) -> None:
     net.input_kinds_, net.head_ = kinds, head._asdict()
 
 
-def wants_variance(net: object) -> bool:
-    """Return whether `net` is a NetRegressor with ``distribution="normal"``."""
-    return is_skens_net(net) and getattr(net, "distribution", None) == "normal"
+def distribution_of(net: object) -> str | None:
+    """Return a NetRegressor's `distribution`, and None for anything else."""
+    return getattr(net, "distribution", None) if is_skens_net(net) else None
 
 
 def _find_input_kinds(net: NeuralNet, X: TensorTree) -> tuple[tuple[str, ...], TensorTree]:
@@ -128,7 +130,9 @@ def _find_head(net: NeuralNet, output: TensorTree, data: Data) -> Head:
     flat = output.ndim == 1
     width = 1 if flat else output.shape[1]
     task = "binary" if (data.task, width, count) == ("multiclass", 1, 2) else data.task
-    normal = task == "regression" and wants_variance(net)
+    if task == "regression" and distribution_of(net) == "quantile":
+        return Head(task, "identity", flat, several, levels=_levels(net, width, count))
+    normal = task == "regression" and distribution_of(net) == "normal"
     if normal and width != 2 * count:
         raise ValueError(
             f"The module has {width} outputs, but distribution='normal' needs {2 * count} for "
@@ -149,6 +153,20 @@ def _find_head(net: NeuralNet, output: TensorTree, data: Data) -> Head:
     return Head(task, link, flat, several, normal=normal)
 
 
+def _levels(net: NeuralNet, width: int, n_targets: int) -> tuple[float, ...]:
+    """The levels of a quantile net. If it was given none, the module's width decides how many."""
+    count = width // n_targets - 1 if net.levels is None else len(net.levels)
+    if count < 2 or width != n_targets * (1 + count):
+        needed = len(LEVELS if net.levels is None else net.levels)
+        raise ValueError(
+            f"The module has {width} outputs, but distribution='quantile' with {needed} levels "
+            f"needs {n_targets * (1 + needed)} for {n_targets} targets. Make it return one tensor "
+            "of that width: the means, and then raw outputs from which the net makes the quantiles."
+        )
+    levels = default_levels(count) if net.levels is None else check_levels(net.levels)
+    return tuple(np.sort(levels).tolist())
+
+
 def _find_link(output: torch.Tensor) -> str:
     values = on_host(output)
     tolerance = max(1e-5, 4 * torch.finfo(output.dtype).eps)
@@ -166,7 +184,7 @@ def _find_link(output: torch.Tensor) -> str:
 
 def _check_regression_criterion(net: NeuralNet, head: Head, n_targets: int) -> None:
     kind = type(net.criterion_)
-    if n_targets == 1 and not head.normal and kind in (nn.CrossEntropyLoss, nn.NLLLoss):
+    if n_targets == 1 and not head.has_spread and kind in (nn.CrossEntropyLoss, nn.NLLLoss):
         raise ValueError(
             f"criterion={kind.__name__} is for classes, and teaches a regressor nothing. Set "
             "criterion=torch.nn.MSELoss, or use a classifier."

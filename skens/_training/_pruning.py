@@ -40,9 +40,9 @@ class Pruner:
             if member.active and member.job.index in hopeless:
                 member.status = "pruned"
         for folds in self._settings.values():
-            if lost := {member.status for member in folds} & {"diverged", "pruned"}:
+            if lost := [each.status for each in folds if each.status in ("diverged", "pruned")]:
                 for member in (member for member in folds if member.active):
-                    member.active, member.status = False, min(lost)
+                    member.active, member.status = False, lost[0]
 
     def _is_behind(self, member: NetAdapter, fraction: float, margin: float) -> bool:
         own = self._losses(member.job.index, fraction)

@@ -8,6 +8,7 @@ from skens._utils._public import publish as _publish
 from skens.costs._counts import from_confusion, from_cooccurrence
 from skens.costs._matrices import AttributeTable, Cost, Similarity
 from skens.costs._structure import from_graph, from_hierarchy, from_mapping
+from skens.costs._values import from_values
 from skens.costs._vectors import from_attributes, from_embeddings
 from skens.costs._vocabularies import from_vocabularies
 
@@ -22,6 +23,7 @@ __all__ = [
     "from_graph",
     "from_hierarchy",
     "from_mapping",
+    "from_values",
     "from_vocabularies",
 ]
 

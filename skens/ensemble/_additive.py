@@ -14,7 +14,7 @@ from skens._data._inputs import Inputs
 from skens._export._nets import scores_module
 from skens._export._parts import Formula
 from skens._training._head import Head, primary
-from skens._training._probe import wants_variance
+from skens._training._probe import distribution_of
 from skens._training._step import Step
 from skens._utils._tensors import send, widest_float
 from skens.ensemble._aggregation import Aggregation
@@ -38,9 +38,9 @@ class AdditiveEnsemble(BaseEnsemble):
     def _check_params(self) -> None:
         super()._check_params()
         check_one_device(self, "needs the other members' outputs in each member's loss")
-        if wants_variance(self.estimator):
+        if kind := distribution_of(self.estimator):
             raise ValueError(
-                f"The net has distribution='normal', but a member of {type(self).__name__} is a "
+                f"The net has distribution={kind!r}, but a member of {type(self).__name__} is a "
                 "term in a sum, and has no variance of its own. Leave distribution out, or use an "
                 "ensemble whose members stand alone, such as VotingRegressor."
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator
 from torch import nn
 
 from skens._data._inputs import Inputs
@@ -88,6 +89,11 @@ class WeightedMean(Aggregation):
 
 def _weighted_blocks(table: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return (table.reshape(table.shape[0], weights.shape[0], -1) * weights).sum(1)
+
+
+def pools_predictions(ensemble: BaseEstimator) -> bool:
+    """Whether the ensemble averages its members' predictions, so that their spread is its own."""
+    return not ensemble._sums_scores and not hasattr(ensemble, "final_estimator")
 
 
 def side_by_side(outputs: Outputs) -> np.ndarray:

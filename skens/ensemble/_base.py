@@ -39,6 +39,7 @@ from skens._utils._seeds import draw_seeds
 from skens._utils._typing import ArrayLike, InputLike, Labels, PathLike, RandomStateLike
 from skens._utils._warnings import warn
 from skens.ensemble._aggregation import Aggregation
+from skens.ensemble._conformal import calibrate
 from skens.ensemble._context import FitContext
 from skens.ensemble._devices import Devices, check_devices, listed_devices
 from skens.ensemble._final_step import (
@@ -49,6 +50,7 @@ from skens.ensemble._final_step import (
 )
 from skens.ensemble._folds import CVLike, choose_folds
 from skens.ensemble._hashing import with_tensors_by_value
+from skens.ensemble._held_out import of_folds
 from skens.ensemble._interrupts import keep_trained_members
 from skens.ensemble._members import ByFold, Members, Rows
 from skens.ensemble._reinitialize import Reinitialize, Reinitializer
@@ -157,6 +159,10 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
     _one_net: ClassVar[bool] = False  # whether the members are snapshots of a single net
     _sums_scores: ClassVar[bool] = False  # whether the members are terms of a sum of logits
 
+    # Fitted state that an older pickle may lack.
+    _conformal = None  # the calibration of quantiles and sets, if there are held-out rows
+    _unmet = None
+
     # What a strategy may override.
 
     def make_plan(self) -> Plan:
@@ -181,7 +187,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
     def _aggregation(self) -> Aggregation:
         """How the fitted members' outputs become a prediction."""
         members, name = Members(self), final_step_name(self)
-        if name and getattr(self, f"{name}_") is not None:
+        if name and getattr(self, f"{name}_", None) is not None:
             return FinalStep(members, name)
         return Aggregation(members)
 
@@ -307,7 +313,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         if any(net._encodes(data.inputs) for net in nets):
             data.inputs.encoder = getattr(earlier, "encoder_", None)
             self.encoder_ = data.table_encoder()
-        self._task, self._n_outputs = data.task, data.n_outputs
+        self._task, self._n_outputs, self._conformal = data.task, data.n_outputs, None
         self._y_form = (data.labels.ndim, data.labels.dtype)
         self._y_digest = zlib.crc32(np.ascontiguousarray(data.y).data)
         if data.classes is not None:
@@ -336,8 +342,11 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         self._after_training(fit)
         # The members that a warm start keeps may have held out rows of other data.
         same_data = earlier is None or (
-            hasattr(earlier, "oof_score_") and earlier._y_digest == self._y_digest
+            (hasattr(earlier, "oof_score_") or earlier._conformal is not None)
+            and earlier._y_digest == self._y_digest
         )
+        if same_data or (folds and refit):
+            self._conformal = calibrate(self, data, of_folds(fitted, folds))
         if same_data and all(hasattr(net, "held_out_rows_") for net in members.estimators):
             self._store_scores("oof", self._aggregation().predict_held_out(data.inputs), data)
         return table
@@ -388,12 +397,14 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
                 Members.store(self, fitted)
                 self._after_training(fit)
         except KeyboardInterrupt as interrupt:
+            self._conformal = None
             raise PartlyFitted(
                 "partial_fit was interrupted. The ensemble can predict, but its members have had "
                 "only a part of this training."
             ) from interrupt
         for name in [name for name in vars(self) if name.startswith("oof_")]:
             delattr(self, name)  # the members have changed, and may have seen those rows
+        self._conformal = None
         _record_fallback(self, fit)
 
     # Prediction.
@@ -518,7 +529,8 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
                 )
             if nested and not hasattr(holders[name], "set_params"):
                 net = "NetClassifier" if is_classifier(self) else "NetRegressor"
-                examples = {"combiner": "GeometricCombiner()", "final_estimator": "a linear model"}
+                combiner = "GeometricCombiner()" if is_classifier(self) else "RegressionCombiner()"
+                examples = {"combiner": combiner, "final_estimator": "a linear model"}
                 example = examples.get(name, f"{net}(module)")
                 raise ValueError(
                     f"{key} can't be set, since {name}={holders[name]!r:.60} has no parameters. "

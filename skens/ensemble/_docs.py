@@ -39,10 +39,15 @@ combiner : combiner or classifier, optional
     Combines the members' probabilities; by default, their mean. A classifier is fitted on
     out-of-fold predictions, from 5 folds unless `cv` says otherwise.
 """,
+    "regression_combiner": """
+combiner : RegressionCombiner or regressor, optional
+    Combines the members' predictions; by default, their mean. One that learns is fitted on
+    out-of-fold predictions, from 5 folds unless `cv` says otherwise.
+""",
     "folds": """
 cv : int, splitter or list of (train, test), optional
     Folds that partition the rows. When set, `fit_transform` returns out-of-fold predictions, from
-    which a later step of a pipeline can learn.
+    which a later step of a pipeline can learn. They also calibrate intervals and sets.
 refit : bool, default=True
     False keeps the folds' networks instead of training on all rows. Each member is then the mean
     of its folds' networks.
@@ -115,7 +120,7 @@ oof_prediction_ : ndarray of shape (n_samples,) or (n_samples, n_outputs)
 """,
     "combiner_": """
 combiner_ : estimator or None
-    The fitted combiner. None for multi-label `y`, whose scores are averaged.
+    The fitted combiner. By default None for a regressor and for multi-label `y`: the plain mean.
 """,
 }
 
@@ -203,7 +208,8 @@ def with_sections(parameters: str = "", *attributes: str) -> Callable[[Class], C
         names = {field.name for field in dataclasses.fields(cls) if field.init}
         classifies = issubclass(cls, ClassifierMixin)
         members = "any_estimator" if cls._takes_any_estimator else "net"
-        optional = {"combiner": "combiner", "cv": "folds", "class_weight": "class_weight"}
+        combiner = "combiner" if classifies else "regression_combiner"
+        optional = {"combiner": combiner, "cv": "folds", "class_weight": "class_weight"}
         data, score = ("wine", 0.9) if classifies else ("diabetes", 0.3)
         sections = {
             "Parameters": [

@@ -24,9 +24,10 @@ from skens._training._jobs import Job
 from skens._training._trainer import Trainer
 from skens._utils._checks import preview
 from skens._utils._seeds import derive
-from skens.combine import ArithmeticCombiner
+from skens.combine import ArithmeticCombiner, RegressionCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._fitting import fit_members
+from skens.combine._forecast_table import ForecastLayout
 from skens.combine._label_matching import columns_among
 from skens.combine._links import MissingCostError
 from skens.combine._targets import Targets
@@ -46,7 +47,8 @@ class FinalStep(Aggregation):
     @property
     def weights(self) -> np.ndarray:
         names, combiner = self.members.names, unfrozen(self.step)
-        if not (isinstance(combiner, BaseCombiner) and hasattr(combiner, "weights_")):
+        is_ours = isinstance(combiner, BaseCombiner | RegressionCombiner)
+        if not (is_ours and hasattr(combiner, "weights_")):
             return super().weights
         known = list(combiner.member_names_)
         if set(known) != set(names):
@@ -79,8 +81,9 @@ class FinalStep(Aggregation):
 
     def combine(self, table: np.ndarray) -> np.ndarray:
         step = self.step
-        if self.name == "combiner" and not isinstance(step, BaseCombiner) and np.isnan(table).any():
-            return super().combine(table)  # out-of-bag predictions, which a classifier can't take
+        takes_nan = isinstance(unfrozen(step), BaseCombiner | RegressionCombiner)
+        if self.name == "combiner" and not takes_nan and np.isnan(table).any():
+            return super().combine(table)  # out-of-bag predictions
         return self.apply(table)
 
     def apply(self, table: np.ndarray) -> np.ndarray:
@@ -118,6 +121,11 @@ def _is_standard_combiner(step: BaseEstimator) -> bool:
     return isinstance(step, BaseCombiner) and type(step).fit is BaseCombiner.fit
 
 
+def _merges_forecasts(step: BaseEstimator) -> bool:
+    """Whether `step` is a `RegressionCombiner` that does not override `fit`."""
+    return isinstance(step, RegressionCombiner) and type(step).fit is RegressionCombiner.fit
+
+
 def _is_frozen_combiner(step: BaseEstimator) -> bool:
     """Whether `step` is such a combiner inside a `FrozenEstimator`."""
     return isinstance(step, FrozenEstimator) and _is_standard_combiner(step.estimator)
@@ -144,7 +152,7 @@ def prepare_final_step(ensemble: BaseEstimator, data: Data) -> bool:
 def fit_final_step(ensemble: BaseEstimator, data: Data, table: np.ndarray) -> None:
     """Fit the final step on the members' out-of-fold predictions."""
     step = getattr(ensemble, f"{final_step_name(ensemble)}_")
-    if _is_standard_combiner(step):
+    if _is_standard_combiner(step) or _merges_forecasts(step):
         _fit_combiner(ensemble, step, data, table)
         return
     seed = derive(ensemble._seed)
@@ -160,8 +168,9 @@ def use_untrained_final_step(ensemble: BaseEstimator, data: Data) -> str:
     with contextlib.suppress(ValueError):  # its weights or costs may be for the missing members
         if not prepare_final_step(ensemble, data):
             return ""
-        if _is_standard_combiner(step := getattr(ensemble, name)):
-            _set_step(ensemble, clone(step).set_params(tune=False, learn_cost=False), data)
+        if _is_standard_combiner(step := getattr(ensemble, name)) or _merges_forecasts(step):
+            untuned = dict.fromkeys({"tune", "learn_cost"} & step.get_params().keys(), False)
+            _set_step(ensemble, clone(step).set_params(**untuned), data)
             return f" Its {name} has learned nothing from y."
     _set_step(ensemble, ArithmeticCombiner() if is_classifier(ensemble) else None, data)
     return f" The members' mean stands in for its {name}."
@@ -187,7 +196,7 @@ def _set_step(ensemble: BaseEstimator, step: BaseEstimator | None, data: Data) -
         setattr(ensemble, f"{name}_", None)
         return False
     if isinstance(step, type) or not hasattr(step, "fit") or is_classifier(step) != classify:
-        kind = "a combiner or a classifier" if classify else "a regressor"
+        kind = "a combiner or a classifier" if classify else "RegressionCombiner or a regressor"
         raise TypeError(f"{name}={step!r:.80} is not valid. Give an instance of {kind}.")
     setattr(ensemble, f"{name}_", step := clone(step))
     if _is_frozen_combiner(step):
@@ -200,6 +209,9 @@ def _set_step(ensemble: BaseEstimator, step: BaseEstimator | None, data: Data) -
                 f"{preview(ensemble.classes_)}. Give one that was fitted for those."
             )
         return False
+    if _merges_forecasts(step):
+        _fit_combiner(ensemble, step, data, None)
+        return step.tune
     if not _is_standard_combiner(step):
         if why_foreign(step):
             check_foreign(name, step, data)
@@ -219,8 +231,15 @@ def _set_step(ensemble: BaseEstimator, step: BaseEstimator | None, data: Data) -
 
 
 def _fit_combiner(
-    ensemble: BaseEstimator, step: BaseCombiner, data: Data, table: np.ndarray | None
+    ensemble: BaseEstimator, step: BaseEstimator, data: Data, table: np.ndarray | None
 ) -> None:
+    if isinstance(step, RegressionCombiner):
+        step._check_params()
+        if step.levels is not None:
+            raise ValueError(f"The combiner has levels={step.levels!r}, for a table. Leave it out.")
+        columns = np.arange(len(ensemble._names) * data.n_outputs).reshape(-1, data.n_outputs)
+        step._fit_layout(ForecastLayout(list(ensemble._names), list(columns), None), data, table)
+        return
     y = data.y if data.task == "multilabel" else ensemble.classes_[data.y]
     targets = Targets(y, np.ones(len(y)) if data.weights is None else data.weights)
     labels = dict(zip(ensemble._names, ensemble._labels, strict=True))

@@ -87,7 +87,7 @@ def search_folds(cv: CVLike, data: Data, seed: int) -> list[Fold]:
 
 
 def _is_count(cv: CVLike) -> bool:
-    return isinstance(cv, int | np.integer) and cv > 1
+    return isinstance(cv, int | np.integer) and int(cv) > 1
 
 
 def _split(cv: CVLike, data: Data) -> list[Fold]:

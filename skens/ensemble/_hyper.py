@@ -17,9 +17,11 @@ from skens._utils._warnings import warn
 from skens.combine._scoring import Scoring, check_scoring, scoring_or_default
 from skens.ensemble._aggregation import Aggregation, WeightedMean
 from skens.ensemble._base import BaseEnsemble, FitArguments, no_parameter
+from skens.ensemble._conformal import calibrate
 from skens.ensemble._context import FitContext
 from skens.ensemble._docs import SEARCH_PARTS
 from skens.ensemble._folds import CVLike, search_folds
+from skens.ensemble._held_out import of_folds
 from skens.ensemble._leaderboard import mean_score
 from skens.ensemble._members import Members
 from skens.ensemble._portfolio import Portfolio
@@ -76,7 +78,7 @@ class _HyperEnsemble(BaseEnsemble):
         return self.fit(X, y, sample_weight, groups).transform(X)
 
     @fresh_fit
-    def _fit(self, arguments: FitArguments, *_: object, **__: object) -> None:  # type: ignore[override]
+    def _fit(self, arguments: FitArguments, *_: object, **__: object) -> None:
         start = time.time()
         self._check_params()
         templates = read_templates(self)
@@ -126,11 +128,13 @@ class _HyperEnsemble(BaseEnsemble):
         self.best_index_ = int(self.cv_results_["rank_test_score"].argmin())
         self.best_params_ = self.cv_results_["params"][self.best_index_]
         self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
-        predictions = sum(weight * member.predictions for member, weight in chosen)
+        predictions = np.tensordot(self.weights_, [each.predictions for each in members], 1)
         self.validation_score_ = mean_score(board.fold_scores(predictions))
         scoring = scoring_or_default(self.scoring, regression=data.task == "regression")
         self._scoring_name = getattr(scoring, "__name__", str(scoring))
         self._store_scores("oof", board.by_row(predictions), data)
+        held_out = of_folds(Members(self).by_fold(), self._kept_folds or [])
+        self._conformal = calibrate(self, data, held_out)
         self.fallback_reason_ = "; ".join(filter(None, run.fallback_reasons)) or None
         self.vectorized_ = self.fallback_reason_ is None
 

@@ -97,6 +97,11 @@ class Members:
         ensemble._names = ensemble._names[: len(positions)]
         ensemble._labels = Members(ensemble).labels[: len(positions)]
 
+    @property
+    def combiner(self) -> BaseEstimator | None:
+        """The ensemble's fitted combiner, if it has one, without any `FrozenEstimator`."""
+        return unfrozen(getattr(self.ensemble, "combiner_", None))
+
     def by_fold(self) -> ByFold:
         """The estimators in the form that `store` takes."""
         results = [Result(*pair) for pair in zip(self.estimators, self.samples, strict=True)]
@@ -113,6 +118,11 @@ class Members:
         if self.folds:
             members = [[members[position] for position in member] for member in self.positions]
         return Bunch(**dict(zip(self.names, members, strict=True)))
+
+    def estimator_weights(self, weights: np.ndarray) -> np.ndarray:
+        """The members' `weights` shared among their estimators. They sum to 1."""
+        counts = list(map(len, self.positions))
+        return np.repeat(weights / weights.sum() / counts, counts)
 
     def columns(self) -> list[tuple[str, object]]:
         """The (member name, label) of each column of `transform`."""

@@ -144,8 +144,9 @@ class SearchRun:
         return []
 
     def _new_trial(self, setting: Setting, status: str) -> Trial:
-        scores, *times = np.zeros((3, len(self._folds)))
-        trial = Trial(setting, status, scores * np.nan, *times, time.time() - self._start)
+        scores, fit_times, score_times = np.zeros((3, len(self._folds)))
+        elapsed = time.time() - self._start
+        trial = Trial(setting, status, scores * np.nan, fit_times, score_times, elapsed)
         self.board.trials.append(trial)
         return trial
 

@@ -47,7 +47,7 @@ class Form(NamedTuple):
     """What a stack returns in place of each member's `predict`."""
 
     scores: bool = False  # its `predict_scores`
-    moments: bool = False  # its means and then its variances, if it has any
+    moments: bool = False  # its means and then any variances or quantiles
     weights: np.ndarray | None = None  # their weighted sum alone, if one stack has all members
 
 
@@ -165,7 +165,7 @@ class _StackedNets:
             values = (values := kernel(X)).reshape(len(values), n_rows, -1).mT
         if values.dtype != self._dtype:
             values = on_host(values, self._dtype)
-        if (head := self._head).link != "identity" or head.normal:
+        if (head := self._head).link != "identity" or head.has_spread:
             read = head.moments if form.moments else head.scores
             values = read(values[:, 0] if head.flat else values.mT).mT
         if form.scores:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -14,10 +15,14 @@ from sklearn.utils.metaestimators import available_if
 
 from skens._data._targets import targets_and_predictions
 from skens._utils._checks import check_option
+from skens._utils._quantiles import check_confidence, check_levels, interval_levels
 from skens._utils._typing import ArrayLike, InputLike
 from skens.combine._base import BaseCombiner
 from skens.ensemble import _uncertainty
+from skens.ensemble._aggregation import pools_predictions
 from skens.ensemble._base import TASK_CLASSES, BaseEnsemble
+from skens.ensemble._conformal import Conformal
+from skens.ensemble._members import Members
 from skens.ensemble._templates import other_estimators
 
 Self = TypeVar("Self", bound=BaseEnsemble)
@@ -33,6 +38,16 @@ def _members_have_partial_fit(ensemble: BaseEnsemble) -> bool:
 def _predict(ensemble: BaseEnsemble, X: InputLike) -> np.ndarray:
     predict = ensemble._aggregation().predict
     return ensemble._in_chunks(lambda inputs, rows: ensemble._decide(predict(inputs, rows)), X)
+
+
+def _quantiles(
+    ensemble: BaseEnsemble, X: InputLike, levels: np.ndarray, method: str, argument: str
+) -> np.ndarray:
+    conformal = Conformal.of(ensemble, method)
+    conformal.check_enough(min(levels.min(), 1 - levels.max()), argument)
+    compute = partial(conformal.quantiles, Members(ensemble), conformal.thresholds(levels))
+    quantiles = ensemble._in_chunks(compute, X)
+    return quantiles[:, 0] if quantiles.shape[1] == 1 else quantiles
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -75,7 +90,7 @@ class EnsembleClassifier(ClassifierMixin, BaseEnsemble):
         y, predicted = targets_and_predictions(self.predict, X, y)
         return accuracy_score(y, predicted, sample_weight=sample_weight)
 
-    @available_if(_uncertainty.pools_predictions)
+    @available_if(pools_predictions)
     def predict_uncertainty(self, X: InputLike) -> Bunch:
         """Split the predictive entropy of each row, in nats, into its two sources.
 
@@ -101,6 +116,34 @@ class EnsembleClassifier(ClassifierMixin, BaseEnsemble):
         """
         return _uncertainty.entropies(self, X)
 
+    @available_if(pools_predictions)
+    def predict_set(self, X: InputLike, confidence_level: float = 0.9) -> np.ndarray:
+        """The labels that can't be ruled out: the true one is among them in this share of rows.
+
+        A label is in the set if its probability reaches a threshold, which is calibrated on rows
+        that the members did not train on. A set may be empty. For multi-label `y`, it holds all of
+        a row's true labels in this share of rows.
+
+        Returns
+        -------
+        ndarray of bool, of shape (n_samples, n_classes)
+            In the order of `classes_`.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from skens import VotingClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> ensemble = VotingClassifier(random_state=0).fit(X, y)
+        >>> ensemble.predict_set(X[:1], confidence_level=0.95)
+        array([[ True, False, False]])
+        """
+        check_confidence(confidence_level)
+        conformal, name = Conformal.of(self, "predict_set"), f"{confidence_level=}"
+        conformal.check_enough(1 - confidence_level, name)
+        threshold = -conformal.thresholds(np.array([confidence_level]), middle=0).item()
+        return self.predict_proba(X) >= threshold
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         members = [get_tags(member).classifier_tags for member in other_estimators(self.estimator)]
@@ -112,8 +155,11 @@ class EnsembleClassifier(ClassifierMixin, BaseEnsemble):
         return tags
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class EnsembleRegressor(RegressorMixin, BaseEnsemble):
     """An ensemble that predicts numbers."""
+
+    combiner: BaseEstimator | None = None
 
     @available_if(_members_have_partial_fit)
     def partial_fit(
@@ -151,18 +197,54 @@ class EnsembleRegressor(RegressorMixin, BaseEnsemble):
         y, predicted = targets_and_predictions(self.predict, X, y)
         return r2_score(y, predicted, sample_weight=sample_weight)
 
-    @available_if(_uncertainty.pools_predictions)
+    @available_if(pools_predictions)
+    def predict_quantiles(self, X: InputLike, levels: ArrayLike) -> np.ndarray:
+        """Quantiles of the target, calibrated on rows that the members did not train on.
+
+        They never cross, and are not negative for a target that never was.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_levels) or (n_samples, n_targets, n_levels)
+        """
+        return _quantiles(self, X, check_levels(levels), "predict_quantiles", f"{levels=!r:.60}")
+
+    @available_if(pools_predictions)
+    def predict_interval(self, X: InputLike, confidence_level: float = 0.9) -> np.ndarray:
+        """An interval that holds the target in this share of rows, and misses evenly on both sides.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, 2) or (n_samples, n_targets, 2)
+            The lower and the upper bound, from `predict_quantiles`.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_diabetes
+        >>> from skens import VotingRegressor
+        >>> X, y = load_diabetes(return_X_y=True)
+        >>> ensemble = VotingRegressor(random_state=0).fit(X[:300], y[:300])
+        >>> low, high = ensemble.predict_interval(X[300:]).T
+        >>> bool(((low <= y[300:]) & (y[300:] <= high)).mean() > 0.8)
+        True
+        """
+        levels = interval_levels(confidence_level)
+        return _quantiles(self, X, levels, "predict_interval", f"{confidence_level=}")
+
+    @available_if(pools_predictions)
     def predict_uncertainty(self, X: InputLike) -> Bunch:
         """Split the predictive variance of each row, in squared units of `y`, into its sources.
 
-        A member gives a variance if it is a ``NetRegressor(distribution="normal")``, or if its
-        `predict` takes `return_std`. If none does, a warning says that the noise is left out.
+        A member gives a variance if it is a `NetRegressor` with a `distribution`, or if its
+        `predict` takes `return_std`. Errors on rows that the members did not train on calibrate
+        those variances, or stand in for them. With neither, a warning says that the noise is left
+        out.
 
         Returns
         -------
         Bunch of ndarray, each of the shape of `predict`'s result
-            `total` is the sum of the other two. `aleatoric` is the mean variance of the members
-            that give one: the noise. `epistemic` is the variance of the members' means.
+            `total` is the sum of the other two. `aleatoric` is the variance of the noise.
+            `epistemic` is the variance of the members' means.
 
         Examples
         --------

@@ -47,6 +47,8 @@ models_ : list
     One fitted scikit-learn model, or one for each label or target.
 n_iter_ : int
     The number of iterations that were kept.
+held_out_rows_ : ndarray
+    The positions in `X` of the validation rows, if there are any.
 encoder_ : TableEncoder
     The fitted encoder.
 """,
@@ -97,15 +99,18 @@ class _TableBoosting(OnRows, BaseEstimator):
         X = self._fit_features(data, train, weights, np.random.default_rng(seed))
         targets = list(data.y[train].reshape(len(train), -1).T)
         models = [self._model(y, seed) for y in targets]
+        if valid is not None:
+            self.held_out_rows_ = np.unique(valid)
         X_valid = None if valid is None else self._features(data.inputs, valid)
         lowest, n_iter, waited = math.inf, 0, 0
         most = self.max_iter if valid is not None else min(self.max_iter, _UNVALIDATED_ITERATIONS)
-        affordable = most if deadline == math.inf else 1  # one iteration shows what the others cost
+        # Under a deadline, one iteration shows what the others cost.
+        affordable = math.inf if deadline == math.inf else 1.0
         while n_iter < most and waited < 2:
             if affordable < 1:
                 return n_iter / most
             start, added = time.time(), _next_validation(n_iter) - n_iter
-            n_iter += (added := min(added, most - n_iter, int(affordable)))
+            n_iter += (added := int(min(added, most - n_iter, affordable)))
             for model, y in zip(models, targets, strict=True):
                 if not isinstance(model, DummyClassifier):
                     model.set_params(max_iter=n_iter)

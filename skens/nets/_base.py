@@ -134,8 +134,9 @@ class BaseNet(NeuralNet):
     def get_params(self, deep: bool = True, **kwargs: Any) -> dict[str, Any]:
         """Return the net's parameters, without skorch's private attributes."""
         params = super().get_params(deep=deep, **kwargs)
-        for name in ("max_bins", "scale_penalty", "early_stopping", "predict_dtype"):
-            params.setdefault(name, getattr(self, name))  # which an older pickle lacks
+        for name in ("levels", "max_bins", "scale_penalty", "early_stopping", "predict_dtype"):
+            if hasattr(type(self), name):  # an older pickle has only the class's default
+                params.setdefault(name, getattr(self, name))
         return {name: value for name, value in params.items() if not name.startswith("_")}
 
     def set_params(self: Self, **params: Any) -> Self:

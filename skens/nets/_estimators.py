@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from scipy.special import ndtri
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNetClassifier, NeuralNetRegressor
@@ -14,13 +15,15 @@ from torch import nn
 from skens._data._data import Data
 from skens._data._loaders import piece_by_piece
 from skens._training._batches import Batches
-from skens._training._head import Head, mean_and_variance, primary
+from skens._training._head import Head, primary
 from skens._training._skorch import scale_targets
-from skens._utils._checks import check_option, check_positive
+from skens._utils._checks import check_option
 from skens._utils._docs import documented
+from skens._utils._quantiles import LEVELS, check_levels, interval_levels, to_levels, variance_of
 from skens._utils._typing import ArrayLike, InputLike, TensorTree
 from skens.nets import _defaults
 from skens.nets._base import BaseNet, ModuleLike, with_inherited_parameters
+from skens.nets._distributions import check_distribution, normal_loss, quantile_loss
 from skens.nets._modules import MLP
 from skens.nets._predict import predict_moments
 
@@ -180,19 +183,25 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
     Parameters
     ----------
     {module}
-    distribution : "normal", optional
-        Whether the net predicts a variance with each mean, for ``predict(X, return_std=True)``.
-        For k targets the module then returns 2k columns: the means, and then raw outputs r, for
-        the standard deviations ``softplus(r) + 0.001``. Both are those of the scaled targets.
+    distribution : {"normal", "quantile"}, optional
+        What the net predicts beside each mean, for `predict_quantiles`, `predict_interval` and
+        ``predict(X, return_std=True)``. For k targets the module returns the k means, and then raw
+        outputs r. With "normal" there are k, for the standard deviations ``softplus(r) + 0.001``.
+        With "quantile" there is one for each target and level, from which the net makes quantiles
+        that can't cross. All are those of the scaled targets.
+    levels : array-like, optional
+        With "quantile": the levels that are learned, at least two. By default 13 from 0.01 to
+        0.99, or as many as a module of your own has outputs for.
     variance_factor : float or "auto", default="auto"
-        With `distribution`: the factor on the predicted variances. A net learns them from its
+        With "normal": the factor on the predicted variances. A net learns them from its
         errors on the training rows, which are smaller than those on new rows. "auto" allows for
         that with `MLP` and `SoftTree`, by up to 3 where there are few rows for each feature. It is
         1 with built-in early stopping, and for other modules. It is stored in `variance_factor_`.
     {encode}
     criterion : torch criterion or "auto", default="auto"
-        The loss, on the scaled targets. "auto" is `MSELoss`, or with `distribution`
-        `GaussianNLLLoss`, whose arguments a criterion of your own must then take.
+        The loss, on the scaled targets. "auto" is `MSELoss`. With "normal" it is
+        `GaussianNLLLoss`, whose arguments a criterion of your own must then take. "quantile" has
+        the pinball loss and a squared error for the mean, and takes no other.
     {training}
     scale_target : bool or "auto", default="auto"
         Whether the module learns standardised targets. Predictions are in `y`'s units either way.
@@ -214,24 +223,29 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
     True
     """
 
+    levels: ArrayLike | None = None
+    _lowest: ArrayLike = -np.inf  # of each target's quantiles: 0 if it was never negative
+
     def __init__(
         self,
         module: ModuleLike = MLP,
         *,
         distribution: str | None = None,
+        levels: ArrayLike | None = None,
         variance_factor: float | str = "auto",
         scale_target: bool | str = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(module, **kwargs)
         self.distribution = distribution
+        self.levels = levels
         self.variance_factor = variance_factor
         self.scale_target = scale_target
 
     def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
         check_option("scale_target", self.scale_target, ["auto", True, False])
-        self._check_distribution()
-        if self.distribution:
+        check_distribution(self)
+        if self.distribution == "normal":
             earlier = getattr(self, "variance_factor_", 1.0)
             automatic = self.variance_factor == "auto"
             self.variance_factor_: float = earlier if automatic else float(self.variance_factor)
@@ -239,34 +253,22 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
 
     def _prepare_training(self, data: Data, rows: np.ndarray, held_out: Batches | None) -> None:
         super()._prepare_training(data, rows, held_out)
+        lowest = np.where(data.y[data.nonzero_rows()].min(axis=0) >= 0, 0, -np.inf)
+        self._lowest = np.minimum(lowest, self._lowest) if hasattr(self, "target_mean_") else lowest
         if not hasattr(self, "target_mean_"):
             # Without early stopping, folds share the scaling so that they can share a stack.
             y = data.y[data.nonzero_rows(None if held_out is None else rows)]
             self._flat_target = data.labels.ndim == 1
             self.target_mean_, self.target_scale_ = self._target_scaling(y)
 
-    def _check_distribution(self) -> None:
-        check_option("distribution", self.distribution, [None, "normal"])
-        check_positive("variance_factor", self.variance_factor, also=["auto"])
-        if self.variance_factor != "auto" and not self.distribution:
-            raise ValueError(
-                f"variance_factor={self.variance_factor!r} has no variance to act on. Set "
-                "distribution='normal', or leave it out."
-            )
-        if hasattr(self, "head_") and Head(**self.head_).normal != bool(self.distribution):
-            raise ValueError(
-                f"distribution={self.distribution!r} has changed since fit, so the fitted module "
-                "can't train further. Set it back, or fit anew."
-            )
-        if self.distribution and callable(self.predict_nonlinearity):
-            raise ValueError(
-                "predict_nonlinearity would change the means of distribution='normal' and not "
-                "their variances. Leave it out, and move it into the module."
-            )
-
     def _size_module(self, data: Data, batches: Batches) -> None:
         super()._size_module(data, batches)
         if not (self.distribution and self._sized_arguments()):
+            return
+        if self.distribution == "quantile":
+            self.module_sizes_["n_outputs"] *= 1 + np.size(
+                LEVELS if self.levels is None else self.levels
+            )
             return
         self.module_sizes_["n_outputs"] *= 2
         if not self._sizes_module():
@@ -311,13 +313,9 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
         y = y.to(primary(y_pred).dtype)
         if not self.distribution:
             return self.criterion_(y_pred, y)
-        mean, variance = mean_and_variance(primary(y_pred))
-        if type(self.criterion_) is nn.GaussianNLLLoss:
-            # The likelihood's gradient neglects the rows that are fitted worst. So each row's is
-            # scaled by a power of its variance (β-NLL; Seitzer et al., 2022), and the loss is not.
-            mean = mean.detach().lerp(mean, variance.detach() ** 0.5)
-            variance = variance.detach().lerp(variance, variance.detach() ** 0.25)
-        return self.criterion_(mean, y, variance)
+        if self.distribution == "quantile":
+            return quantile_loss(self.criterion_, primary(y_pred), y, self.head_["levels"])
+        return normal_loss(self.criterion_, primary(y_pred), y)
 
     def partial_fit(
         self,
@@ -340,21 +338,45 @@ class NetRegressor(BaseNet, NeuralNetRegressor):
     def predict(self, X: InputLike, return_std: bool = False) -> np.ndarray | tuple:
         """Predict targets, in the shape and units of the `y` given to `fit`.
 
-        With `return_std`, which needs ``distribution="normal"``, return the predictions and the
+        With `return_std`, which needs a `distribution`, return the predictions and the
         standard deviations of the noise.
         """
         check_option("return_std", return_std, [False, True])
         if not return_std:
             return self._shaped(self._predict(X))
+        mean, spread, levels = self._spread(X, "return_std=True needs a variance")
+        variance = variance_of(spread, levels) if levels else spread[..., 0]
+        return self._shaped(mean), self._shaped(np.sqrt(variance))
+
+    def predict_quantiles(self, X: InputLike, levels: ArrayLike) -> np.ndarray:
+        """Predict quantiles, of shape (n_samples, n_levels) or (n_samples, n_targets, n_levels).
+
+        They need a `distribution`, and are the net's own. Those of an ensemble are calibrated.
+        """
+        wanted = check_levels(levels)
+        mean, spread, own = self._spread(X, "Quantiles need a distribution")
+        if own:
+            quantiles = spread @ to_levels(own, wanted)
+        else:
+            quantiles = mean[..., None] + np.sqrt(spread) * ndtri(wanted)
+        quantiles = np.maximum(quantiles, np.reshape(self._lowest, (-1, 1)))
+        return quantiles[:, 0] if quantiles.shape[1] == 1 else quantiles
+
+    def predict_interval(self, X: InputLike, confidence_level: float = 0.9) -> np.ndarray:
+        """Predict the two quantiles that bound a central interval. They are not calibrated."""
+        return self.predict_quantiles(X, interval_levels(confidence_level))
+
+    def _spread(self, X: InputLike, need: str) -> tuple[np.ndarray, np.ndarray, tuple[float, ...]]:
+        """The means, each target's variance or quantiles on a third axis, and their levels."""
         check_is_fitted(self, "head_")
-        if not Head(**self.head_).normal:
+        if not (head := Head(**self.head_)).has_spread:
             raise ValueError(
-                "return_std=True needs a variance, but the net was fitted without one. Fit it "
-                "with distribution='normal'."
+                f"{need}, but the net was fitted without one. Fit it with distribution='normal' "
+                "or 'quantile', or in a VotingRegressor."
             )
         moments = piece_by_piece(lambda piece: predict_moments(self, self._inputs(piece)), X)
-        mean, variance = np.hsplit(moments, 2)
-        return self._shaped(mean), self._shaped(np.sqrt(variance))
+        mean, rest = np.hsplit(moments, [len(self.target_mean_)])
+        return mean, rest.reshape(*mean.shape, -1), head.levels
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
         return values[:, 0] if self._flat_target else values

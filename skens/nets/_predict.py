@@ -88,7 +88,7 @@ def predict_moments(
     rows: np.ndarray | None = None,
     overrides: Overrides = _NO_OVERRIDES,
 ) -> np.ndarray:
-    """Predict the means and then the variances, in y's units, side by side."""
+    """Predict the means and then the variances or quantiles, in y's units, side by side."""
     scale, shift = target_units(net, moments=True)
     return Head(**net.head_).moments(_outputs(net, inputs, rows, overrides)).numpy() * scale + shift
 
@@ -96,6 +96,8 @@ def predict_moments(
 def target_units(net: NeuralNet, *, moments: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return the factors and shifts from a NetRegressor's values or moments to y's units."""
     scale, shift = net.target_scale_, net.target_mean_
+    if moments and (count := len(Head(**net.head_).levels)):
+        return np.r_[scale, scale.repeat(count)], np.r_[shift, shift.repeat(count)]
     if moments and Head(**net.head_).normal:
         variance_scale = net.variance_factor_ * scale**2
         return np.hstack([scale, variance_scale]), np.hstack([shift, np.zeros_like(shift)])

@@ -94,11 +94,14 @@ BAD = {
     **dict.fromkeys(["from_confusion.labels", "from_confusion.targets"], (*LABELS, L[:3])),
     "smoothing": [-1, nan, inf, "some", None],
     **dict.fromkeys(["source", "target"], ("gpt2", [], [1, 2], set(L), {"a": -1}, ["z"])),
+    **dict.fromkeys(["from_values.values", "target_values"], (*LABELS, set(L), [1, inf])),
+    "power": POSITIVE,
+    "rescale": FLAG,
     "shape": [4, (1, 1), (4, 4, 4), (4.5, 5), "big"],
 }
 # What a message may call a parameter.
 ALSO_CALLED = {
-    "values": "cost|kernel|table",
+    "values": "cost|kernel|table|values",
     "matrix": "kernel",
     "cost": "costs?",
     "kernel": "kernels?",
@@ -135,6 +138,7 @@ GOOD = {
     "from_attributes": {"table": K},
     "from_cooccurrence": {"Y": np.eye(4)[CODES]},
     "from_confusion": {"y_true": Y, "y_pred": Y},
+    "from_values": {"values": L},
     "from_vocabularies": {"source": L, "target": L},
 }
 
@@ -152,7 +156,7 @@ def public_names(cls):
 
 def public_calls():
     for package in (combine, costs, transport):
-        for name in set(package.__all__) - {"Kernel", "ConvergenceWarning"}:
+        for name in set(package.__all__) - {"Kernel", "ConvergenceWarning", "RegressionCombiner"}:
             exported = getattr(package, name)
             yield name, exported
             if inspect.isclass(exported):
@@ -205,7 +209,7 @@ def test_the_public_surface():
             "to_numpy",
         ]
     methods = "combine fit get_feature_names_out pool predict predict_proba score to_torch"
-    for name in combine.__all__:
+    for name in set(combine.__all__) - {"RegressionCombiner"}:
         assert public_names(CALLS[name]) == [*methods.split(), "transform", "transport_plans"]
         fitted = CALLS[name]().fit(X)
         for attribute in vars(fitted):
