@@ -1,4 +1,4 @@
-"""`RegressionCombiner` on FluSight's forecasts and against NumPy; the barycenter on ordinal data."""
+"""`RegressionCombiner` on FluSight and against NumPy, and the barycenter on ordinal data."""
 
 import time
 import tracemalloc
@@ -83,7 +83,7 @@ def ranked_probability_score(proba, y):
 
 
 def ordinal(options):
-    """Three nets on a third of the rows each, with the full scale, a halved one and a binary one."""
+    """Three nets on a third of the rows each: with all classes, half as many, and two."""
     index = read_index(options.data)
     names = ["Full-scale member", "Arithmetic", "Geometric", "Barycenter"]
     header("Dataset", "Classes", *names, *(f"Tuned {name.lower()}" for name in names[1:]))

@@ -2,12 +2,14 @@
 
 Each candidate setting is trained once on each dataset, and its predictions are stored in `--cache`.
 Settings are then added one by one, each time the one that lowers the selected ensemble's error most
-for its CPU time. Copy the printed list to `skens/ensemble/_portfolio.py`.
+for its CPU time. The printed list goes into `skens/ensemble/_portfolio.py`, with the first trees
+in second place so that a short search has both kinds.
 """
 
 import itertools
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +17,14 @@ from threadpoolctl import threadpool_limits
 
 import skens
 from benchmarks.common import arguments
-from benchmarks.table_data import HELD_OUT_DATASETS, VALIDATION_FOLDS, error, read_index, split
+from benchmarks.table_data import HELD_OUT_DATASETS, VALIDATION_FOLDS, read_index, split
 from benchmarks.table_models import predicted
 from skens._data._data import read_data
+from skens.combine._selection import select
 from skens.ensemble._portfolio import Portfolio, random_entries
 
 DEFAULT_NET = ("net", {"length": 1, "bins": 1, "penalty": 1})
-N_CANDIDATES = 44
+N_CANDIDATES, MIN_TREES = 44, 2
 
 
 def candidates():
@@ -50,7 +53,57 @@ def library(options, name, fold):
         if not file.exists():
             np.savez(file, **train(entry, *task))
         results.append(dict(np.load(file)))
-    return {key: np.stack([each[key] for each in results]) for key in results[0]}, task[1], y_test
+    oof, test, seconds = (np.stack([r[key] for r in results]) for key in ("oof", "test", "seconds"))
+    return Library(*(errors(*pair) for pair in ((oof, task[1]), (test, y_test))), seconds, task[3])
+
+
+def errors(predictions, y):
+    """For each candidate and row, the probability of the true class, or the signed error."""
+    return predictions - y if predictions.ndim == 2 else predictions[:, np.arange(len(y)), y]
+
+
+class Library(NamedTuple):
+    oof: np.ndarray
+    test: np.ndarray
+    seconds: np.ndarray
+    classify: bool
+
+    def error(self, values):
+        return -np.log(values.clip(1e-15)).mean() if self.classify else np.sqrt(np.mean(values**2))
+
+    def log_error(self, numbers):
+        """That of the ensemble selected from these candidates, on both kinds of rows."""
+        oof = self.oof[numbers]
+        weights = select(lambda w: -self.error(w @ oof), *oof.shape, None)
+        return np.log([self.error(weights @ oof), self.error(weights @ self.test[numbers])]).mean()
+
+
+def choose(libraries, budget):
+    """Yield candidates until they take over `budget` seconds on average, and then trees."""
+    entries, seconds = candidates(), np.mean([each.seconds for each in libraries], axis=0)
+    default, best = (
+        np.array([each.log_error(numbers) for each in libraries])
+        for numbers in ([0], list(range(len(entries))))
+    )
+
+    def loss(numbers):
+        """The error with and without trees. A dataset with much to gain doesn't outweigh others."""
+        nets = [number for number in numbers if entries[number][0] == "net"]
+        found = [[each.log_error(some) for each in libraries] for some in (numbers, nets) if some]
+        return np.mean((found - default) / np.sqrt((default - best).clip(0.01)))
+
+    chosen = [0]
+    yield 0, seconds[0], 1.0
+    while True:
+        left = [number for number in range(len(entries)) if number not in chosen]
+        if seconds[chosen].sum() > budget:  # other data may suit trees better than these do
+            if sum(entries[number][0] == "trees" for number in chosen) >= MIN_TREES:
+                return
+            left = [number for number in left if entries[number][0] == "trees"]
+        now = loss(chosen)
+        chosen.append(max(left, key=lambda n: (now - loss([*chosen, n])) / seconds[n]))
+        ratios = np.exp([each.log_error(chosen) for each in libraries] - default)
+        yield chosen[-1], seconds[chosen].sum(), np.median(ratios)
 
 
 def main():
@@ -58,11 +111,14 @@ def main():
         __doc__,
         cache={"type": Path, "required": True, "help": "a folder for the predictions"},
         tables={"nargs": "*", "help": "by default all development datasets"},
+        budget={"type": float, "default": 22, "help": "CPU seconds on an average dataset"},
     )
     torch.set_num_threads(1)
     options.cache.mkdir(exist_ok=True)
     names = options.tables or read_index(options.data).index.difference(HELD_OUT_DATASETS)
     libraries = [library(options, name, VALIDATION_FOLDS[0]) for name in names]
+    for number, seconds, ratio in choose(libraries, options.budget):
+        print(f"{candidates()[number]},  # {seconds:.0f} s, median error {ratio:.3f}", flush=True)
 
 
 if __name__ == "__main__":

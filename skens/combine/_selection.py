@@ -11,33 +11,35 @@ import numpy as np
 Score = Callable[[np.ndarray], float]  # of weights that sum to 1; higher is better
 
 _ROUNDS = 20
+# On few rows the best member is largely the luckiest. So selection starts from the mean of the
+# several best, about this many divided by the rows, if that scores nearly as well as the best.
+_START_ROWS, _MAX_START, _TOLERANCE = 1000, 5, 0.03
 
 
 def select(
-    score: Score,
-    n_members: int,
-    max_members: int | None,
-    rng: np.random.Generator,
-    deadline: float = math.inf,
+    score: Score, n_members: int, n_rows: int, max_members: int | None, deadline: float = math.inf
 ) -> np.ndarray:
-    """Weights that sum to 1, of which at most `max_members` are above zero."""
-    return _greedy(score, np.arange(n_members), n_members, max_members, deadline)
+    """Weights that sum to 1, of which at most `max_members` are above zero.
 
+    Each round adds the member that raises the score most, and the best round's weights are kept.
+    """
 
-def _greedy(
-    score: Score, allowed: np.ndarray, n_members: int, max_members: int | None, deadline: float
-) -> np.ndarray:
-    """Add the member that raises the score most, again and again, and return the best prefix."""
-    counts, unit = np.zeros(n_members), np.eye(n_members)
-    best, best_score = unit[allowed[0]], -math.inf
-    for size in range(1, _ROUNDS + 1):
-        if np.count_nonzero(counts) == max_members:
-            allowed = np.flatnonzero(counts)
-        scores = np.array([score((counts + unit[member]) / size) for member in allowed])
-        scores[np.isnan(scores)] = -math.inf
-        counts[allowed[scores.argmax()]] += 1
-        if scores.max() >= best_score:
-            best, best_score = counts / size, scores.max()
+    def scores_of(counts: np.ndarray) -> np.ndarray:
+        scores = np.array([score(each / each.sum()) for each in counts])
+        return np.where(np.isnan(scores), -math.inf, scores)
+
+    unit = np.eye(n_members)
+    most = min(_START_ROWS // n_rows, _MAX_START, n_members // 2, max_members or n_members)
+    starts = unit[np.argsort(-scores_of(unit), kind="stable")[: max(1, most)]].cumsum(axis=0)
+    scores = scores_of(starts)
+    start = np.flatnonzero(scores >= scores[0] - _TOLERANCE * abs(scores[0]))[-1]
+    best, best_score = (counts := starts[start]), scores[start]
+    for _ in range(_ROUNDS):
         if time.time() > deadline:
             break
-    return best
+        options = counts + (unit[counts > 0] if np.count_nonzero(counts) == max_members else unit)
+        scores = scores_of(options)
+        counts = options[scores.argmax()]
+        if scores.max() > best_score:
+            best, best_score = counts, scores.max()
+    return best / best.sum()

@@ -53,7 +53,7 @@ class Leaderboard:
     ) -> None:
         self.trials: list[Trial] = []
         self.candidates: list[Candidate] = []
-        self._data, self._max_members, self._seed = data, max_members, seed
+        self._data, self._max_members = data, max_members
         self._rows = rows = np.concatenate([test for _, test in folds])
         counted = np.ones(len(rows), bool) if data.weights is None else data.weights[rows] > 0
         fold_of = np.repeat(np.arange(len(folds)), [len(test) for _, test in folds])
@@ -103,10 +103,10 @@ class Leaderboard:
     def select(self, deadline: float = math.inf) -> np.ndarray:
         """A weight for each of `candidates`."""
         members = np.stack([each.predictions[self._sample] for each in self.candidates])
-        score, rng = self._scorer.of_means(members), np.random.default_rng(self._seed)
+        score, n_rows = self._scorer.of_means(members), len(self._sample)
         with warnings.catch_warnings():  # such as that of a precision without positives
             warnings.simplefilter("ignore")
-            return select(score, len(members), self._max_members, rng, deadline)
+            return select(score, len(members), n_rows, self._max_members, deadline)
 
     def by_row(self, predictions: np.ndarray) -> np.ndarray:
         """Predictions in the order of X: the mean over the folds that hold a row out, or NaN."""

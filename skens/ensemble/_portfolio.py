@@ -19,8 +19,31 @@ from skens.nets import NetClassifier, NetRegressor, _defaults
 #: its defaults for `max_epochs`, `max_bins` and `scale_penalty`, which depend on the data.
 Entry = tuple[str, dict[str, Any]]
 
-CLASSIFICATION: list[Entry] = [("net", {"length": 1, "bins": 1, "penalty": 1}), ("trees", {})]
-REGRESSION: list[Entry] = CLASSIFICATION
+_NET: tuple[str, ...] = ("length", "bins", "penalty", "lr", "optimizer__weight_decay")
+_NET += ("module__hidden_sizes", "module__activation", "module__dropout")
+_TREES: tuple[str, ...] = (
+    "learning_rate",
+    "max_leaf_nodes",
+    "min_samples_leaf",
+    "l2_regularization",
+)
+_TREES += ("max_features", "max_bins")
+
+
+def _entry(name: str, *values: object) -> Entry:
+    return name, dict(zip(_NET if name == "net" else _TREES, values, strict=False))
+
+
+ENTRIES = [
+    _entry("net", 1, 1, 1),
+    _entry("trees", 0.14, 16, 8, 0.3, 0.35, 255),
+    _entry("net", 3, 2.5, 1, 0.03, 0.039, (64,), nn.ReLU, 0.0),
+    _entry("net", 1, 1, 4, 0.032, 0.22, (64, 64, 64), nn.ReLU, 0.0),
+    _entry("net", 1, 0.5, 1, 0.028, 0.35, (64, 64, 64), nn.SiLU, 0.1),
+    _entry("net", 3, 0, 4, 0.0099, 0.25, (64, 64, 64), nn.ReLU, 0.0),
+    _entry("net", 1, 2.5, 1, 0.012, 0.16, (64,), nn.ReLU, 0.0),
+    _entry("trees", 0.15, 16, 16, 0.0, 0.2, 255),
+]
 _MAX_TREE_OUTPUTS = 32  # each iteration grows a tree for each class or target
 _SETTINGS_ON_TINY_TABLES = 3
 
@@ -73,17 +96,17 @@ class Portfolio:
             if self._regression
             else (NetClassifier, TableBoostingClassifier)
         )
+        self._is_table = data.inputs.is_table
         self._templates = {"net": Template("net", net(), True)}
-        if include_trees and data.inputs.is_table and data.n_outputs <= _MAX_TREE_OUTPUTS:
+        if include_trees and self._is_table and data.n_outputs <= _MAX_TREE_OUTPUTS:
             self._templates["trees"] = Template("trees", trees(), True)
-        self._entries = REGRESSION if self._regression else CLASSIFICATION
-        usable = sum(name in self._templates for name, _ in self._entries)
+        usable = sum(name in self._templates for name, _ in ENTRIES)
         auto = usable if len(data) >= MIN_ROWS else _SETTINGS_ON_TINY_TABLES
         self.count = auto if isinstance(n_iter, str) else n_iter
 
     def draw(self, seed: int) -> Iterator[tuple[Template, dict[str, Any]]]:
         """Yield `count` settings: the portfolio's, and then random ones."""
-        entries = itertools.chain(self._entries, random_entries(np.random.default_rng(seed)))
+        entries = itertools.chain(ENTRIES, random_entries(np.random.default_rng(seed)))
         usable = (entry for entry in entries if entry[0] in self._templates)
         return map(self.setting, itertools.islice(usable, self.count))
 
@@ -101,4 +124,6 @@ class Portfolio:
                 "max_bins": round(values.pop("bins") * _defaults.max_bins(n_rows)),
                 "scale_penalty": float(f"{penalty:.2g}"),
             }
+            if not self._is_table:  # other inputs get no embedding
+                del values["max_bins"], values["scale_penalty"]
         return self._templates[name], values

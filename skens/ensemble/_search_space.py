@@ -224,7 +224,7 @@ def into_tasks(settings: Iterable[Setting], n_folds: int) -> Iterator[list[Setti
     while some := list(itertools.islice(remaining, _LOOKAHEAD)):
         tasks: list[list[Setting]] = []
         for alike in group_by(some, _likely_structure):
-            last: list[Setting] = next((task for task in reversed(tasks) if _are_nets(task)), [])
+            last: list[Setting] = tasks[-1] if tasks and _are_nets(tasks[-1]) else []
             few = max(len(last), len(alike)) < _MIN_TASK_SETTINGS  # too few to prune among
             if last and few and _are_nets(alike) and len(last) + len(alike) <= most:
                 last += alike

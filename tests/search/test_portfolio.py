@@ -48,7 +48,7 @@ def test_a_raw_table_gets_nets_and_trees(fitted):
 
 
 def test_settings_beyond_the_portfolio_are_drawn():
-    n_iter = len(skens.ensemble._portfolio.REGRESSION) + 3
+    n_iter = len(skens.ensemble._portfolio.ENTRIES) + 3
     results = results_of(HyperEnsembleRegressor(n_iter=n_iter, cv=2).fit(X[:40], TARGET[:40]))
     assert results.params.map(repr).nunique() == n_iter
     assert set(results.status) <= {"complete", "pruned"}
@@ -131,7 +131,7 @@ def test_the_report_on_new_rows_has_both_scores(fitted):
 
 def test_the_display(blobs):
     found = search({"lr": [1e-4, 0.01, 0.03], "optimizer": [torch.optim.Adam, torch.optim.SGD]})
-    display = SearchDisplay.from_estimator(found.fit(*blobs))
+    display = SearchDisplay.from_estimator(found.fit(*blobs), params=["lr", "optimizer"])
     time, rate, optimizer = display.ax_
     assert time.lines[0].get_ydata()[-1] == found.best_score_
     assert rate.get_xscale() == "log"
