@@ -53,7 +53,7 @@ def run(options):
 
 def against(results, model, other):
     """Each dataset's ratio of mean errors, and the ratio of total times, on the common splits."""
-    both = results.loc[model].join(results.loc[other], how="inner", rsuffix="_other")
+    both = results.loc[model].join(results.loc[other].add_suffix("_other"), how="inner")
     means = both.groupby("table").mean()
     return means.error / means.error_other, both.seconds.sum() / both.seconds_other.sum()
 

@@ -102,6 +102,8 @@ def test_feature_names_and_dataframe_output(cls):
         ]
     if cls in ENSEMBLES + SEARCHES:
         checks.append(estimator_checks.check_set_output_transform_pandas)
+    if issubclass(cls, skens.base.BaseCombiner):  # which refuses named columns of raw features
+        checks = [estimator_checks.check_get_feature_names_out_error]
     for check in checks:
         check(cls.__name__, adapted(small(cls), check.__name__))
 

@@ -195,6 +195,7 @@ class Evaluation:
                 name for name in params if name.endswith("random_state") and params[name] is None
             ]
             return model.set_params(**dict.fromkeys(seeds, self.seed))
+        model.input_type = "auto"  # the table is decoded
         uses_cost = isinstance(model, WassersteinCombiner)
         settings = self.predictions.settings if uses_cost else self.predictions.mean_settings
         offered = set(settings) & set(params)  # a subclass may not take them all

@@ -25,6 +25,7 @@ from skens.combine._base import BaseCombiner
 from skens.combine._forecast_table import name_pairs
 from skens.combine._links import MissingCostError
 from skens.combine._table import as_table
+from skens.combine._targets import in_order_of
 from skens.transport._arrays import as_float, normalize_rows, to_numpy
 
 T = TypeVar("T")
@@ -124,7 +125,7 @@ def from_estimator(
         return predictions
     table = given = inputs if ensemble is None else ensemble.transform(inputs)
     if ensemble is None:
-        source.after[0]._checked(table)
+        table = _as_probabilities(source.after[0], table)
     else:
         table = source.named(np.asarray(given))
     settings = {} if source.combiner is None else _settings_of(source.combiner)
@@ -192,6 +193,7 @@ def _settings_of(combiner: BaseCombiner) -> Params:
         "kernel": combiner.kernel if learned is None else None,
         "classes": combiner._targets,
         "member_sizes": combiner.member_sizes_,
+        "missing_labels": combiner.missing_labels,
         "multilabel": combiner.multilabel or not combiner._exclusive,
     }
 
@@ -209,6 +211,10 @@ def from_table(
         )
     for warning in caught:
         warn(warning)
+    if mean._decoding is not None:
+        unused = {"input_type": "proba", "member_sizes": None, "classes": mean._targets}
+        return from_table(_as_probabilities(mean, table), y, **settings | unused)
+    settings.pop("input_type", None)
     # Some of the rows might not show the layout, nor hold every label.
     settings = {"cost": None, "kernel": None, **settings, "member_sizes": mean.member_sizes_}
     if mean._exclusive:
@@ -224,10 +230,25 @@ def from_table(
     return MemberPredictions(names, task, mean.classes_, table, mean=mean, settings=settings)
 
 
+def _as_probabilities(combiner: BaseCombiner, table: MatrixLike) -> MatrixLike:
+    """A table that suits a fitted combiner, decoded and with all members."""
+    found = combiner._checked_table(table)
+    if combiner._decoding is None and found.values.shape[1] == math.prod(np.shape(table)[1:]):
+        return table
+    values = to_numpy(found.values)
+    if found.names is not None:
+        return pd.DataFrame(values, columns=pd.Index(found.names))
+    return values.reshape(len(values), -1, found.depth) if found.depth else values
+
+
 def from_members(
     members: Mapping[Hashable, MatrixLike], y: MatrixLike | None, **settings: Any
 ) -> MemberPredictions:
-    """The members of a dict. Their rows are matched by position, as they are with y."""
+    """The members of a dict. A member with one value for each row is a binary model or a vote."""
+    first = next(iter(members.values()), None)
+    members = {name: in_order_of(first, each, repr(name)) for name, each in members.items()}
+    if members and all(np.ndim(each) == 1 for each in members.values()):
+        members = {str(name): pd.DataFrame(each) for name, each in members.items()}
     blocks = {
         n: block if isinstance(block, pd.DataFrame) else to_numpy(block)
         for n, block in members.items()

@@ -15,7 +15,6 @@ from skens._compare._source import Prediction
 from skens._data._data import Data, read_data
 from skens._utils._quantiles import pinball
 from skens._utils._typing import ArrayLike, InputLike, MatrixLike
-from skens.combine._table import Table
 from skens.combine._targets import read_targets
 
 _BINS = 15
@@ -60,7 +59,7 @@ def read_rows(
     n_rows, _, n_outputs = predictions.members.shape
     rows, regress = np.zeros((n_rows, 1)), predictions.task == "regression"
     data = read_data(rows, y if regress else rows, sample_weight, groups, classify=False, whom=whom)
-    if not regress and (found := read_targets(y, None, Table(rows, None, None), whom)):
+    if not regress and (found := read_targets(y, None, n_rows, whom)):
         task = "multilabel" if found.is_indicator else "multiclass"
         data = replace(data, task=task, labels=found.values, y=found.values)  # type: ignore[arg-type]
     if data.task != predictions.task or data.y.shape[1:] not in ((), (n_outputs,)):

@@ -23,6 +23,7 @@ from skens._compare._members import (
     with_warnings,
 )
 from skens._compare._metrics import Samples, answered, interval, labels_of, metrics_for, read_rows
+from skens._compare._scorers import Scorings, read_scorers, score_and_difference
 from skens._compare._source import Prediction, take_apart
 from skens._utils._checks import check_n_jobs
 from skens._utils._quantiles import LEVELS, check_confidence, interval_levels
@@ -32,7 +33,7 @@ from skens._utils._warnings import warn
 from skens.combine import RegressionCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._links import MissingCostError, Relations
-from skens.combine._targets import warn_if_reordered
+from skens.combine._targets import in_order_of
 from skens.ensemble._folds import CVLike
 from skens.ensemble._wrapped import predict_quantiles
 from skens.transport._arrays import to_numpy
@@ -51,6 +52,9 @@ def compare(
     kernel: Relations = None,
     classes: ArrayLike | None = None,
     member_sizes: int | Sequence[int] | None = None,
+    input_type: str | None = None,
+    missing_labels: str | None = None,
+    scoring: Scorings = None,
     cv: CVLike = 5,
     sample_weight: ArrayLike | None = None,
     groups: ArrayLike | None = None,
@@ -86,9 +90,11 @@ def compare(
         mean, the majority vote and the barycenter; both means and the barycenter, tuned; and a
         logistic stacker. For regressors, the median, the tuned mean, and the pool of quantiles
         or a linear stacker of point forecasts.
-    cost, kernel, classes, member_sizes : optional
+    cost, kernel, classes, member_sizes, input_type, missing_labels : optional
         How to read the table, as for :class:`~skens.ArithmeticCombiner`. They reach each combiner
         that lacks its own. By default they are those of the estimator's combiner.
+    scoring : str, callable, or a list or dict of those, optional
+        scikit-learn scorers, such as "roc_auc". Each adds a column, and one for its difference.
     cv : int, splitter or list of (train, test), default=5
         The folds for combiners that learn. A number gives shuffled folds, which keep each group
         together, or else are stratified. Each row must be held out once.
@@ -147,15 +153,20 @@ def compare(
     named = None if combiners is None else read_combiners(combiners)
     seed = draw_seeds(random_state, 1)[0]
     stated = {"cost": cost, "kernel": kernel, "classes": classes, "member_sizes": member_sizes}
+    stated |= {"input_type": input_type, "missing_labels": missing_labels}
+    scorers = read_scorers(scoring)
     search = take_apart(estimator).ensemble if isinstance(estimator, BaseEstimator) else None
     if is_search(search) and X is None and y is None:
         unused = stated | {"combiners": named, "sample_weight": sample_weight, "groups": groups}
+        unused["scoring"] = scoring
         if name := next((name for name, value in unused.items() if value is not None), None):
             raise ValueError(f"{name} is given, but X and y are not. Give rows, or leave it out.")
         return leaderboard(search)
-    read, y = _parse_call(estimator, X, y, combines=bool(named))
+    read, y = _parse_call(estimator, X, y, combines=bool(named), decodes=input_type is not None)
     given = X if isinstance(estimator, BaseEstimator) else estimator
-    warn_if_reordered(next(iter(given.values()), None) if type(given) is dict else given, y)
+    given = next(iter(given.values()), None) if type(given) is dict else given
+    y, groups = in_order_of(given, y), in_order_of(given, groups, "groups")
+    sample_weight = in_order_of(given, sample_weight, "sample_weight")
     predictions = _read_table(read, stated, named or {})
     data, samples = read_rows(predictions, y, sample_weight, groups, whom="compare")
     if predictions.task == "multilabel" and predictions.ensemble is None:
@@ -187,13 +198,22 @@ def compare(
     rows = members | rows
     baseline = list(rows)[-1] if predictions.table is None else BASELINE
     report = _tabulate(rows, baseline, samples, predictions.task, confidence_level)
+    for name, scorer in scorers.items():
+        pairs = [(prediction, rows[baseline][1]) for _, prediction in rows.values()]
+        scores = [score_and_difference(scorer, pair, predictions, data, samples) for pair in pairs]
+        report[[name, f"{name}_diff"]] = scores
     for column in ("weight", "validation_score") if is_search(search) else ():
         report[column] = leaderboard(search)[column]
     return report
 
 
 def _parse_call(
-    estimator: BaseEstimator, X: InputLike | None, y: MatrixLike | None, *, combines: bool
+    estimator: BaseEstimator,
+    X: InputLike | None,
+    y: MatrixLike | None,
+    *,
+    combines: bool,
+    decodes: bool,
 ) -> tuple[Callable[..., MemberPredictions], MatrixLike]:
     """For either form of the call: a function that gets the predictions, and `y`."""
     if isinstance(estimator, BaseEstimator | type):
@@ -214,7 +234,9 @@ def _parse_call(
         )
     y = X if y is None else y
     by_name = isinstance(estimator, Mapping) and not sparse.issparse(estimator)
-    if holds_forecasts(next(iter(estimator.values()), ()) if by_name else estimator, y):
+    if not decodes and holds_forecasts(
+        next(iter(estimator.values()), ()) if by_name else estimator, y
+    ):
         return partial(_read_forecasts, estimator, y), y
     return partial(from_members if by_name else from_table, estimator, y), y
 
@@ -268,7 +290,9 @@ def _read_table(
     except ValueError as error:
         for each in combiners.values():
             unstated = stated.keys() - given if isinstance(each, BaseCombiner) else ()
-            if added := {k: value for k in unstated if (value := getattr(each, k)) is not None}:
+            if added := {
+                k: v for k in unstated if (v := getattr(each, k)) is not getattr(BaseCombiner, k)
+            }:
                 return read(**added, **given)
         if isinstance(error, MissingCostError):
             raise ValueError(

@@ -9,11 +9,11 @@ import pandas as pd
 from scipy import sparse
 
 from skens._utils._checks import ID_NAME, first_line, is_pandas_frame, preview
+from skens._utils._spelling import alike
 from skens._utils._typing import InputLike
 from skens._utils._warnings import warn
 
 _MIN_ROWS = 20  # with fewer rows, unique integers don't suggest an id column
-_MAX_LABELS = 100  # more labels may be a vocabulary, with words in both cases
 _ENCODE = "wrap the module in a NetClassifier or NetRegressor with encode=True"
 
 
@@ -53,18 +53,9 @@ def _is_numeric(column: pd.Series) -> bool:
 
 
 def warn_of_similar_labels(labels: np.ndarray) -> None:
-    """Warn of labels that differ only in case or whitespace. Single letters keep their case."""
-    seen: dict[str, str] = {}
-    for label in labels.tolist() if len(labels) <= _MAX_LABELS else ():
-        if not isinstance(label, str):
-            return
-        word = label.strip()
-        if (first := seen.setdefault(word.lower() if len(word) > 1 else word, label)) != label:
-            warn(
-                f"y holds both {first!r} and {label!r}, which count as two classes. If they are "
-                "one, strip the spaces and use one case."
-            )
-            return
+    """Warn of labels in y that are probably one."""
+    if found := alike(labels.tolist()):
+        warn(f"y has two classes where {found} If they are one, spell them alike.")
 
 
 def warn_of_id_or_target_columns(X: InputLike, y: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from skens._data._targets import (
     no_targets_error,
 )
 from skens._table._encoder import TableEncoder
+from skens._table._frames import is_frame, take_rows
 from skens._utils._checks import check_row_weights, first_line, preview
 from skens._utils._seeds import seeded
 from skens._utils._typing import ArrayLike, InputLike
@@ -61,6 +63,16 @@ class Data:
         """Return up to `count` evenly spaced rows of non-zero weight."""
         rows = self.nonzero_rows()
         return rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)]
+
+    def digests(self) -> tuple[int, int]:
+        """Return checksums of y, and of a few rows of X if it is an array or a table."""
+        X, x_digest = self.inputs.source, 0
+        if isinstance(X, np.ndarray) or is_frame(X):
+            rows = np.asarray(take_rows(X, np.linspace(0, len(X) - 1, 16).astype(int)))
+            x_digest = zlib.crc32(
+                str(rows.tolist()).encode() if rows.dtype.hasobject else rows.tobytes()
+            )
+        return zlib.crc32(np.ascontiguousarray(self.y).data), x_digest
 
     def table_encoder(self) -> TableEncoder:
         """Return the column encoder, which is fitted once, on the rows of non-zero weight."""

@@ -127,6 +127,8 @@ def _function(step: BaseEstimator, function: object, options: dict | None) -> Fo
 
 
 def _elementwise(x: Tensor, name: str) -> Tensor:
+    if name == "expm1":  # which the TorchScript exporter lacks; this is as exact near 0
+        return torch.tanh(x / 2) * (x.exp() + 1)
     return getattr(torch, name)(x)
 
 

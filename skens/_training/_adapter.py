@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from skorch import NeuralNet, NeuralNetClassifier
-from skorch.callbacks import Callback, PrintLog
+from skorch.callbacks import Callback, EarlyStopping, PrintLog
 
 from skens._data._data import Data
 from skens._data._hold_out import Fold
@@ -27,6 +27,7 @@ from skens._training._probe import probe
 from skens._training._skorch import (
     copy_history,
     fitted_copy,
+    has_callback,
     input_cast,
     is_skens_net,
     make_portable,
@@ -42,6 +43,7 @@ from skens._utils._seeds import derive, seeded
 from skens._utils._tensors import float_type, map_tensors, widest_float
 from skens._utils._typing import TensorTree
 
+_MAX_STEPS = 10**8
 _VALIDATION_RECORDS = ("valid_loss", "valid_acc")
 _SPLIT, _DRAW, _ORDER, _NOISE, _LOAD = range(5)  # what the seeds derived from a member's are for
 
@@ -173,6 +175,12 @@ class NetAdapter:
                 group.get("initial_lr", group.get("lr")) for group in self._groups
             ]
         lr = net.optimizer_.defaults.get("lr")
+        if batches * self.epochs > _MAX_STEPS and not has_callback(net, EarlyStopping):
+            raise ValueError(
+                f"max_epochs={self.epochs:,} makes {batches * self.epochs:,} steps, but a net's "
+                f"history can hold only about {_MAX_STEPS:,}. Lower it, or add skorch's "
+                "EarlyStopping callback."
+            )
         self.schedule = Schedule.of(self.plan.schedule(batches, self.epochs, lr))
         self.rate_factors = None
         if self.schedule is not None:

@@ -53,6 +53,7 @@ class Head(NamedTuple):
     squeezes: bool = False  # whether it drops the batch axis of a single row
     normal: bool = False  # whether a regressor's means are followed by outputs for their variances
     levels: tuple[float, ...] = ()  # of the quantiles whose outputs follow a regressor's means
+    inverse_link: str | None = None  # the torch function from a regressor's scores to its targets
 
     @property
     def has_spread(self) -> bool:
@@ -92,9 +93,9 @@ class Head(NamedTuple):
         return scores.squeeze(-1) if self.flat else scores
 
     def prediction(self, scores: torch.Tensor, dim: int = -1) -> torch.Tensor:
-        """Convert scores to probabilities along `dim`. A regressor's are returned unchanged."""
+        """Convert scores to probabilities along `dim`, or to a regressor's targets."""
         if self.task == "regression":
-            return scores
+            return getattr(scores, self.inverse_link)() if self.inverse_link else scores
         if self.task == "multiclass":
             return scores.softmax(dim)
         if self.task == "binary":

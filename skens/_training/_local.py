@@ -6,15 +6,17 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from skorch import NeuralNet
 
 from skens._data._data import Data
+from skens._data._inputs import Inputs
 from skens._training._adapter import NetAdapter, draw_generator
 from skens._training._checkpoints import Checkpoint, Folder
-from skens._training._foreign import OnRows, fit_foreign, why_foreign
+from skens._training._foreign import OnRows, fit_foreign, last_plain_net, why_foreign
 from skens._training._grouping import make_groups
 from skens._training._jobs import Job, Result, Search
 from skens._training._lockstep import refuse_fallback
@@ -29,6 +31,7 @@ from skens._training._state import UNPICKLABLE
 from skens._training._time_limit import OutOfTime, TimeLimit
 from skens._training._workers import GENERATORS
 from skens._utils._checks import first_line
+from skens._utils._seeds import seeded
 from skens._utils._warnings import warn
 
 
@@ -130,13 +133,16 @@ def _module_size(job: Job) -> Hashable:
 def _train_foreign(job: Job, data: Data, settings: Settings, deadline: float) -> Result:
     """Train an estimator by its own `fit`. Its checkpoint is the fitted estimator."""
     rows, folder = np.arange(len(data)) if job.rows is None else job.rows, settings.folder
-    rows = job.plan.rows(rows, draw_generator(job.seed))
+    if type(job.plan).rows is not Plan.rows:
+        rows = _draw(job, data, data.nonzero_rows(rows))
     estimator = None if folder is None else folder.read(job.file)
     start, done = time.perf_counter(), 1.0
     if estimator is None:
         estimator = job.estimator
         if job.split is not None:
             done = estimator._fit_rows(data, *job.split, deadline)
+        elif last_plain_net(estimator) and data.weights is None and not job.partial:
+            _fit_pipeline(job, data, rows)
         else:
             fit_foreign(estimator, data, rows, job.seed, partial=job.partial)
         if folder is not None and done == 1:
@@ -152,6 +158,27 @@ def _train_foreign(job: Job, data: Data, settings: Settings, deadline: float) ->
         status=None if done == 1 else "stopped",
         seconds=time.perf_counter() - start,
     )
+
+
+def _draw(job: Job, data: Data, rows: np.ndarray) -> np.ndarray:
+    """The plan's rows. A draw of one class, which few estimators take, gets a row of each other."""
+    drawn = job.plan.rows(rows, rng := draw_generator(job.seed))
+    if data.task != "multiclass" or np.ptp(data.y[drawn]):
+        return drawn
+    others = rng.permutation(rows[data.y[rows] != data.y[drawn[0]]])
+    return np.r_[drawn, others[np.unique(data.y[others], return_index=True)[1]]]
+
+
+def _fit_pipeline(job: Job, data: Data, rows: np.ndarray) -> None:
+    """Fit a pipeline's transformers, and train its skorch net with the types and shapes needed."""
+    pipeline, labels = job.estimator, data.labels[rows]
+    with seeded(job.seed):
+        X = (head := pipeline[:-1]).fit_transform(data.inputs.subset(rows), labels)
+    pipeline.steps[:-1] = head.steps  # which a pipeline with a memory has replaced
+    groups = None if data.groups is None else data.groups[rows]
+    part = replace(data, inputs=Inputs(X, job.name), labels=labels, y=data.y[rows], groups=groups)
+    with GENERATORS:
+        train_group([NetAdapter(Job(job.name, pipeline[-1], job.seed), part)])
 
 
 def _samples(job: Job, rows: np.ndarray) -> np.ndarray | None:

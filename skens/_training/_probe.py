@@ -46,6 +46,7 @@ def probe(net: NeuralNet, batches: Batches, data: Data) -> None:
         net.criterion_ = head.criterion(**net.get_params_for("criterion")).to(net.device)
     if head.task == "regression":
         _check_regression_criterion(net, head, data.n_outputs)
+        head = head._replace(inverse_link=inverse_link(net))
     else:
         values = primary(output).detach()
         takes_sigmoid = head.link == "identity" and isinstance(net.criterion_, nn.BCELoss)
@@ -54,6 +55,18 @@ def probe(net: NeuralNet, batches: Batches, data: Data) -> None:
         if not overridden(net, ["get_loss"]):
             _check_classification_criterion(net, head)
     net.input_kinds_, net.head_ = kinds, head._asdict()
+
+
+def inverse_link(net: NeuralNet) -> str | None:
+    """Return the function that a regressor's criterion applies to the output, by its name."""
+    criterion = net.criterion
+    kind = criterion if isinstance(criterion, type) else type(criterion)
+    if net.predict_nonlinearity != "auto" or overridden(net, ["get_loss"]):
+        return None
+    if issubclass(kind, nn.PoissonNLLLoss):
+        takes_log = getattr(net, "criterion__log_input", getattr(criterion, "log_input", True))
+        return "exp" if takes_log else None
+    return "sigmoid" if issubclass(kind, nn.BCEWithLogitsLoss) else None
 
 
 def distribution_of(net: object) -> str | None:

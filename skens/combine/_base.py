@@ -31,15 +31,26 @@ from skens._utils._features import check_features, check_input_features
 from skens._utils._memory import check_fits
 from skens._utils._typing import Array, ArrayLike, Labels, MatrixLike
 from skens.combine import _labels
+from skens.combine._decoding import INPUT_TYPES, Decoding, find_decoding
 from skens.combine._docs import PARTS
 from skens.combine._fitting import fit_table
 from skens.combine._links import Link, Relations, needs_float64
 from skens.combine._params import check_classes
 from skens.combine._plans import check_row, plans_for_row
 from skens.combine._pooling import Combined, Pooling, fill_columns
-from skens.combine._table import Blocks, Chunk, Reader, as_blocks, as_table
-from skens.combine._targets import read_targets, warn_if_reordered
+from skens.combine._scoring import Scoring, check_scoring
+from skens.combine._table import (
+    Blocks,
+    Chunk,
+    Reader,
+    Table,
+    as_blocks,
+    as_table,
+    with_dropped_members,
+)
+from skens.combine._targets import in_order_of, read_targets
 from skens.combine._torch import combiner_module
+from skens.costs._names import is_frame
 from skens.transport import Kernel
 from skens.transport._arrays import as_float, as_type, empty, full_precision, to_numpy
 from skens.transport._inputs import cost_or_kernel, map_distinct
@@ -84,12 +95,17 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
     multilabel: bool = False
     threshold: ArrayLike | Mapping[Hashable, float] = 0.5
     member_sizes: int | Sequence[int] | None = None
+    input_type: str = "auto"
+    missing_labels: str | None = None
     tune: bool = False
+    max_members: int | None = None
+    scoring: Scoring = None
     learn_cost: bool = False
     verbose: int = 0
 
     _has_reg = False  # whether tuning differentiates through the kernels
     _wide = False  # see `Pooling.wide`
+    _decoding = _covers = None  # which an older pickle lacks
 
     @abstractmethod
     def pool(self, proba: Array, weights: Array) -> Array:
@@ -143,12 +159,14 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
                 f"With {'tune' if self.tune else 'learn_cost'}=True, {type(self).__name__} "
                 "requires y to be passed, but the target y is None. Give the rows' labels."
             )
-        table = as_table(X, self)
-        check_features(self, table.values.shape[1], table.flat_names, reset=True)
-        y_true = read_targets(y, sample_weight, table, self)
         if self._learns:
-            warn_if_reordered(X, y)
-        fit_table(self, table, y_true)
+            y, sample_weight = in_order_of(X, y), in_order_of(X, sample_weight, "sample_weight")
+        decoding = find_decoding(self, X, read_targets(y, sample_weight, None, self))
+        self._decoding = decoding and decoding._asdict()
+        table = self._read(X)
+        check_features(self, table.values.shape[1], table.flat_names, reset=True)
+        y_true = read_targets(y, sample_weight, len(table.values), self)
+        fit_table(self, decoding.decode(table) if decoding else table, y_true)
         return self
 
     def transform(self, X: MatrixLike | torch.Tensor) -> Array:
@@ -186,13 +204,20 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
         ----------
         members : list of arrays or tensors of shape (N,) or (n_samples, N)
             Each member's probabilities, with members and labels in the order that `fit` saw. A
-            Series or DataFrame is aligned by its labels.
+            Series or DataFrame is aligned by its labels, and the rows of DataFrames by their index.
 
         Returns
         -------
         array or tensor of shape (n_classes,) or (n_samples, n_classes)
         """
         check_is_fitted(self)
+        if self._decoding is not None:
+            raise ValueError(
+                f"combine takes probabilities, but fit read X as {self._decoding['kind']!r}. Lay "
+                "the members side by side, and call transform."
+            )
+        if isinstance(members, list | tuple) and all(map(is_frame, members)):
+            members = [in_order_of(members[0], m, f"members[{i}]") for i, m in enumerate(members)]
         blocks, one_row = as_blocks(members, self.member_sizes_)
         for index, given in enumerate(members):
             if hasattr(given, "axes"):
@@ -205,8 +230,8 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
         self, X: MatrixLike | torch.Tensor, y: MatrixLike, sample_weight: ArrayLike | None = None
     ) -> float:
         """The accuracy. For multi-label `y` it is subset accuracy, with named columns aligned."""
-        read_targets(y, sample_weight, as_table(X, self), self)
-        warn_if_reordered(X, y)
+        read_targets(y, sample_weight, len(self._read(X).values), self)
+        y, sample_weight = in_order_of(X, y), in_order_of(X, sample_weight, "sample_weight")
         names, classes = list(getattr(y, "columns", ())), list(getattr(self, "classes_", ()))
         if len(names) == len(classes) > 1 and not _labels.missing(classes, names):
             y = np.asarray(y)[:, _labels.positions(classes, names)]
@@ -279,6 +304,18 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
     def _check_params(self) -> None:
         for name in ("multilabel", "tune", "learn_cost"):
             check_option(name, getattr(self, name), [False, True])
+        check_option("input_type", self.input_type, INPUT_TYPES)
+        check_option("missing_labels", self.missing_labels, [None, "unknown", "impossible"])
+        check_positive("max_members", self.max_members, integer=True, also=[None])
+        check_scoring(self.scoring)
+        for name in ("max_members", "scoring"):
+            if getattr(self, name) is not None and not self.tune:
+                raise ValueError(f"{name} is set, but acts only in tuning. Set tune=True too.")
+        if self.learn_cost and self.missing_labels == "unknown":
+            raise ValueError(
+                "missing_labels='unknown' has nothing to act on, since learn_cost=True relates "
+                "each member to all targets. Leave one of them out."
+            )
         check_verbose(self.verbose)
         check_classes(self.classes)
         self._relation()  # which refuses both a cost and a kernel
@@ -308,6 +345,8 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
             order=self._order,
             wide=self._wide,
             override=self._call_combine if overridden else None,
+            covers=dict(enumerate(self._covers or ())),
+            specialists=self._arrived if self._covers else (),
         )
 
     def _combine(self, members: Blocks, weights: Array) -> Combined:
@@ -326,19 +365,26 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
         scoring = (base.transform, base._transform, base._probabilities)
         replaced: list[Callable[..., object]] = [*scoring, *reading]
         replaced += [base.predict_proba] * probabilities
-        return [combiner_module(self, replaced, probabilities=probabilities)]
+        decoder = [Decoding(**self._decoding).to_module(self)] if self._decoding else []
+        return [*decoder, combiner_module(self, replaced, probabilities=probabilities)]
+
+    def _read(self, X: MatrixLike | torch.Tensor) -> Table:
+        return Decoding(**self._decoding).read(X, self) if self._decoding else as_table(X, self)
 
     def _checked(self, X: MatrixLike | torch.Tensor) -> Array:
-        """`X` as a matrix, after checking its shape and column names against `fit`."""
+        """`X` as a matrix of probabilities, after checking its shape and names against `fit`."""
+        return self._checked_table(X).values
+
+    def _checked_table(self, X: MatrixLike | torch.Tensor) -> Table:
         check_is_fitted(self)
-        table = as_table(X, self)
+        table = with_dropped_members(self, self._read(X))
         if table.depth and set(self.member_sizes_) != {table.depth}:
             raise ValueError(
                 f"X has members of {table.depth} labels, but fit saw {self.member_sizes_}. "
                 "Give the axes as (samples, members, labels)."
             )
         check_features(self, table.values.shape[1], table.flat_names, reset=False)
-        return table.values
+        return Decoding(**self._decoding).decode(table) if self._decoding else table
 
     def _transform(self, values: Array) -> Array:
         row_size = len(self.classes_) * len(self.member_sizes_)

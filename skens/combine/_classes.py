@@ -7,7 +7,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from skens._utils._checks import preview
+from skens._utils._spelling import alike
 from skens._utils._typing import Array
+from skens._utils._warnings import warn
 from skens.combine import _labels
 from skens.combine._layout import Member
 from skens.combine._links import MissingCostError
@@ -24,21 +26,27 @@ def find_classes(
     y_true: Targets | None,
     *,
     exclusive: bool,
+    joined: bool = False,
 ) -> np.ndarray:
-    """The target labels, in the order of unlabelled columns."""
+    """The target labels, in the order of unlabelled columns. `joined` takes all members'."""
     columns = next((axes[1] for member in members if (axes := axes_of(member.matrix))), None)
     if y_true is not None and y_true.is_indicator:
         return _indicated_targets(name, columns, members, classes, y_true)
     seen = None if y_true is None else np.unique(y_true.values)
     if classes is not None:
         targets, source = np.array(classes), "classes"
+    elif joined and (union := _all_targets(members)):
+        targets, source = np.sort(np.array(_labels.from_text(union))), "the members' labels"
     elif columns is not None:
         targets, source = np.sort(np.array(columns)), f"the columns of {name}"
     else:
         targets, source = _implied_targets(name, members, seen), "the members' labels"
+        source += " and y" * (seen is not None)
         if seen is None:
             _check_related([member for member in members if member.matrix is None], exclusive)
     _labels.check_distinct(targets, source)
+    if classes is None and (found := alike(targets.tolist())):
+        warn(f"There are two classes in {source} where {found} If they are one, spell them alike.")
     if seen is None:
         return targets
     if unknown := _labels.missing(seen, targets):
@@ -53,6 +61,12 @@ def find_classes(
             f"{preview(targets)}. {fix}"
         )
     return _typed_like(targets, seen, reorder=classes is None)
+
+
+def _all_targets(members: Sequence[Member]) -> list[Hashable]:
+    """The labels of the members without a cost, and the columns of the labelled costs."""
+    lists = [m.labels if m.matrix is None else (axes_of(m.matrix) or [[], []])[1] for m in members]
+    return list({_labels.key(label): label for each in lists for label in each or ()}.values())
 
 
 def _are_codes(seen: np.ndarray, count: int) -> bool:

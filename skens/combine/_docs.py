@@ -24,9 +24,25 @@ threshold : float, array-like of shape (n_classes,) or dict by label, default=0.
 member_sizes : list of int or int, optional
     The number of columns of each member. By default read from the axes of a 3-D `X`, its column
     names or a list of costs; failing those, the members are of equal size.
+input_type : {"auto", "proba", "binary", "logits", "binary_logits", "labels"}, default="auto"
+    What `X` holds. "binary" is one column for each member, with the probability of the second of
+    two classes, and "binary_logits" is its log-odds. "logits" are also log-probabilities. "labels"
+    is one column for each member, with its vote. "auto" is "proba", unless named columns and the
+    labels in `y` or `classes` show "binary" or "labels".
+missing_labels : {"unknown", "impossible"}, optional
+    What a member says about the targets that it lacks. With "unknown" it says nothing, as suits a
+    specialist: it takes them, and the total of its own labels, from the members' consensus. With
+    "impossible" they have probability 0. Unset, it is "impossible" with a warning, or "unknown"
+    for multi-label scores.
 tune : bool, default=False
     Fit the weights, the calibration and any `reg` to `y` by log loss. With few labels they stay
     near their untuned values. `X` must come from rows that the members were not trained on.
+max_members : int, optional
+    With `tune`: the most members that keep a weight above 0, chosen by greedy selection. A table
+    with names may then omit the others, and an ensemble doesn't run them to predict.
+scoring : str or callable, optional
+    With `tune`: a scikit-learn scorer, such as "roc_auc", by which members are selected and
+    weighed. Their weights and calibration by log loss are used where they score better.
 learn_cost : bool, default=False
     Estimate how each member's labels relate to the targets from `X` and `y`, with `cost` or
     `kernel` as the prior. A member whose labels differ from the targets then needs neither.

@@ -13,12 +13,22 @@ from sklearn.base import BaseEstimator
 from skens._utils._checks import fresh_fit, preview
 from skens._utils._typing import Array
 from skens._utils._warnings import warn
-from skens.combine import _label_matching, _labels, _layout, _learning, _params, _tuning
+from skens.combine import (
+    _label_matching,
+    _labels,
+    _layout,
+    _learning,
+    _params,
+    _specialists,
+    _tuning,
+)
 from skens.combine._classes import find_classes
+from skens.combine._decoding import is_named
 from skens.combine._layout import Member
 from skens.combine._links import Link, check_kernels_fit
 from skens.combine._overfit import warn_of_overfitting
 from skens.combine._pooling import check_pool
+from skens.combine._subset import Tuned, tune_subset
 from skens.combine._table import Table
 from skens.combine._targets import LabelledRows, Targets
 from skens.costs import AttributeTable
@@ -43,7 +53,8 @@ def fit_table(combiner: BaseEstimator, table: Table, y_true: Targets | None) -> 
         if not table.depth:
             _layout.check_non_prediction_columns(sample, table.names, independent=independent)
         params = (combiner.weights, given, combiner.classes, combiner.member_sizes)
-        if y_true is None or multilabel or table.depth or any(x is not None for x in params):
+        is_bare = not (table.depth or is_named(table.names)) and combiner.input_type == "auto"
+        if y_true is None or multilabel or not is_bare or any(x is not None for x in params):
             raise
         if _layout.resembles_predictions(sample, y_true.values[sample_rows]):
             raise
@@ -67,6 +78,12 @@ def fit_members(
     Without the out-of-fold `table`, the parameters are checked and nothing is learned.
     """
     combiner._check_params()
+    if combiner.input_type not in ("auto", "proba"):
+        raise ValueError(
+            f"The combiner has input_type={combiner.input_type!r}, but an ensemble gives it "
+            "probabilities. Leave input_type out."
+        )
+    combiner._decoding = None
     sizes = list(map(len, labels.values()))
     _layout.check_sizes(combiner.member_sizes, sizes, "members")
     members = [
@@ -117,7 +134,14 @@ def _find_members(
 ) -> list[Member]:
     """The members of a table, from the most reliable evidence that there is."""
     try:
-        if found := _layout.stated_members(sample, table.names, table.depth, combiner.member_sizes):
+        # With a column for each member, `member_sizes` can only have said so.
+        decoded = combiner._decoding and combiner._decoding["labels"] is not None
+        sizes = (
+            None
+            if decoded and np.all(np.equal(combiner.member_sizes, 1))
+            else combiner.member_sizes
+        )
+        if found := _layout.stated_members(sample, table.names, table.depth, sizes):
             return found
         cost_sizes = _params.listed_sizes(*combiner._relation())
         size = _usual_size(combiner, table.names or [], y_true) if independent else None
@@ -182,10 +206,15 @@ def _match_labels(
         combiner._exclusive = has_classes or not combiner.multilabel
     else:
         combiner._exclusive = not indicator
-    targets = find_classes(name, members, classes, y_true, exclusive=combiner._exclusive)
+    partial = combiner.missing_labels == "unknown" and combiner._exclusive
+    options = {"exclusive": combiner._exclusive, "joined": partial}
+    targets = find_classes(name, members, classes, y_true, **options)
     _set_classes(combiner, targets, keep_order=indicator)
     ordered = indicator or combiner.classes is not None
-    links = _label_matching.Matcher(name, list(targets), ordered, combiner.learn_cost).link(members)
+    matcher = _label_matching.Matcher(name, list(targets), ordered, combiner.learn_cost, partial)
+    links = matcher.link(members)
+    if combiner.missing_labels is None and combiner._exclusive and not combiner.learn_cost:
+        _specialists.warn_of_vetoes(combiner, links)
     combiner.member_labels_ = _label_matching.labels_of(members, links, targets)
     return links
 
@@ -240,7 +269,11 @@ def _learn(
     links = _set_links(combiner, links)
     if tune:
         untuned = _tuning.Fold(combiner._pooling(), links, np.arange(len(values)))
-        factors, combiner.calibration_, reg = _tuning.tune(rows, folds or [untuned], reader.device)
+        if combiner.max_members is None and combiner.scoring is None:
+            found = Tuned(*_tuning.tune(rows, folds or [untuned], reader.device))
+        else:
+            found = tune_subset(combiner, values, rows, folds or [untuned], untuned)
+        factors, combiner.calibration_, reg = found
         combiner.weights_ = combiner.weights_ * factors / (combiner.weights_ @ factors)
         if (tuned := untuned.scale_reg(reg)).solver is not None:
             combiner.kernels_, combiner.reg_ = tuned.kernels, tuned.solver.reg
@@ -256,8 +289,18 @@ def _set_links(combiner: BaseEstimator, links: list[Link]) -> list[Link]:
         if isinstance(link.relation, AttributeTable) and link.relation.likelihood
     }
     lacking = any(x.positions is not None and len(x.positions) < n_targets for x in links)
-    combiner._known = [x.positions for x in links] if lacking and not combiner._exclusive else []
+    fills = lacking and not combiner._exclusive and combiner.missing_labels != "impossible"
+    combiner._known = [x.positions for x in links] if fills else []
     filled = [index for index, positions in enumerate(combiner._known) if positions is not None]
+    combiner._covers = None
+    if combiner.missing_labels == "unknown" and combiner._exclusive:
+        direct = Link.direct(np.arange(n_targets), n_targets)
+        covers = _specialists.coverage(
+            [direct if index in combiner._tables else link for index, link in enumerate(links)]
+        )
+        _specialists.check_connected(combiner, covers)
+        filled = [i for i, each in enumerate(covers) if not _specialists.known_targets(each).all()]
+        combiner._covers = covers if filled else None
     # `Pooling.prepare` already maps these members to the targets.
     combiner._arrived = mapped = sorted({*combiner._tables, *filled})
     if mapped:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -31,12 +31,14 @@ def with_plain_labels(
     members: list[Member], names: Sequence[Hashable] | None, known: Sequence[Hashable]
 ) -> list[Member]:
     """Take column names such as "cat" for labels, if the costs or the targets have such labels."""
-    if names is None or members[0].labels is not None or list(names) == list(range(len(names))):
+    if names is None or list(names) == list(range(len(names))):
         return members
     # A name that is a label but for its case is taken too, and so refused where it is matched.
     vocabulary = set(map(_labels.loose, known))
     for index, columns in filter(None, (axes_of(member.matrix) for member in members)):
         vocabulary.update(map(_labels.loose, [*index, *columns]))
+    if members[0].labels is not None:  # as in ("tree", "prediction_cat")
+        return [_without_affix(member, vocabulary) for member in members]
     texts = _labels.keys(names)
     blocks = [[texts[column] for column in member.columns] for member in members]
     repeated = len(blocks) > 1 and all(set(block) == set(blocks[0]) for block in blocks)
@@ -47,6 +49,21 @@ def with_plain_labels(
         labels = [[names[column] for column in member.columns] for member in members]
     pairs = zip(members, labels, strict=True)
     return with_distinct_labels([member._replace(labels=list(found)) for member, found in pairs])
+
+
+def _without_affix(member: Member, vocabulary: set[str]) -> Member:
+    """A member with known labels, if its own are those with the same words before or after each."""
+    texts = _labels.keys(member.labels or ())
+    if len(texts) < 2 or vocabulary.intersection(map(_labels.loose, texts)):
+        return member
+    endings = [_label_at_end(text, vocabulary) for text in texts]
+    one_prefix = len({t.removesuffix(e) for t, e in zip(texts, endings, strict=True)}) == 1
+    stems = endings if one_prefix else _strip_common_affixes(texts)
+    return (
+        member._replace(labels=[*stems])
+        if vocabulary.issuperset(map(_labels.loose, stems))
+        else member
+    )
 
 
 def _labels_in(blocks: list[list[str]], vocabulary: set[str]) -> list[list[str]] | None:
@@ -96,6 +113,7 @@ class Matcher(NamedTuple):
     targets: list[Hashable]
     ordered: bool  # whether the user gave the targets' order, so that unnamed columns follow it
     learned: bool  # whether a member may lack a cost, since it will be learned
+    partial: bool = False  # whether a labelled cost may lack some targets
 
     def link(self, members: Sequence[Member]) -> list[Link]:
         """Each member's link. Members with one matrix and the same labels share the same object."""
@@ -164,6 +182,8 @@ class Matcher(NamedTuple):
     ) -> Relation:
         name, targets, matrix = self.name, self.targets, member.matrix
         labels = member.labels or self._order_of_unnamed(who, member, index)
+        if self.partial and (unknown := _labels.missing(targets, columns)):
+            matrix, columns = _padded(name, matrix, len(unknown)), [*columns, *unknown]
         for wanted, found, axis in ((labels, index, "row"), (targets, columns, "column")):
             if absent := _labels.missing(wanted, found):
                 hint = _FOR_OTHERS.format(name) if axis == "row" and absent == wanted else ""
@@ -220,6 +240,14 @@ class Matcher(NamedTuple):
                 f"{name}=[{name}_a, {name}_b, {name}_c]."
             )
         return shape
+
+
+def _padded(name: str, matrix: Any, count: int) -> Relation:
+    """A cost or kernel with `count` more columns, to which no label leads."""
+    cls = type(matrix) if isinstance(matrix, Cost | Similarity) else _CLASSES[name]
+    values = np.asarray(matrix.to_numpy(), np.float64)
+    fill = 2 * values[np.isfinite(values)].max() + 1 if cls is Cost else 0.0
+    return cls(np.pad(values, ((0, 0), (0, count)), constant_values=fill))
 
 
 def labels_of(

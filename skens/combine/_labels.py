@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from skens._utils import _spelling
 from skens._utils._checks import preview
 from skens._utils._typing import Labels
 from skens.costs._names import is_missing
@@ -19,7 +21,7 @@ _INTEGER = re.compile(r"0|-?[1-9]\d*")
 
 def key(label: Hashable) -> str:
     """The text by which a label is matched."""
-    text = str(label)
+    text = unicodedata.normalize("NFC", str(label))
     whole = _WHOLE_FLOAT.fullmatch(text)
     return whole[1] if whole else text
 
@@ -52,6 +54,8 @@ def check_distinct(labels: Labels, where: str) -> None:
     """Refuse a label that is repeated or missing."""
     if any(map(is_missing, labels)):
         raise ValueError(f"There is a missing label in {where}. Give each a label, or drop it.")
+    if len(set(map(str, labels))) > len(set(keys(labels))) and (found := _spelling.alike(labels)):
+        raise ValueError(f"Among the labels in {where}, {found} Spell them alike.")
     twice = [label for label, count in Counter(keys(labels)).items() if count > 1]
     if twice:
         raise ValueError(f"The labels {preview(twice)} stand twice in {where}. Give each once.")
@@ -84,8 +88,14 @@ def fitted_order(member: int, fitted: Iterable[Hashable], given: Iterable[Hashab
 
 
 def loose(label: Hashable) -> str:
-    """A label's key without its case and spaces."""
-    return "".join(key(label).lower().split())
+    """A label's key without its case, spaces and Unicode form."""
+    return _spelling.loose(key(label))
+
+
+def check_not_alike(labels: Labels, where: str) -> None:
+    """Refuse two labels that are probably one."""
+    if found := _spelling.alike(labels):
+        raise ValueError(f"Among the labels in {where}, {found} Spell them alike.")
 
 
 def near_misses(wanted: Labels, available: Labels) -> str:
@@ -93,5 +103,5 @@ def near_misses(wanted: Labels, available: Labels) -> str:
     alike = {loose(label): label for label in available}
     for label in wanted:
         if (found := alike.get(loose(label))) is not None:
-            return f" Note that {key(label)!r} and {key(found)!r} differ only in case or spaces."
+            return f" Note that {_spelling.difference(key(label), key(found))}"
     return ""

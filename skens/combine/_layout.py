@@ -16,7 +16,8 @@ SUM_TOLERANCE = 0.05  # wide enough for rounded files, too narrow for a wrong la
 _MIN_SHARE = 0.9  # of the rows, that must add up once the non-prediction columns are dropped
 LAYOUT_HINT = (
     "Give one member's probabilities after another's, each summing to 1, and set member_sizes if "
-    "the members differ in size. For an independent score per label, set multilabel=True."
+    "the members differ in size. For an independent score per label, set multilabel=True. For "
+    "a column per member, set input_type to 'binary' or 'labels'."
 )
 
 
@@ -200,15 +201,15 @@ def check_non_prediction_columns(
         rest = sample[:, ~extra]
         if not extra.any() or rest.shape[1] < 2 or ((rest < 0) | (rest > 1 + SUM_TOLERANCE)).any():
             continue
-        if independent or (_adds_up(rest) and not _adds_up(sample)):
-            raise _non_prediction_error(extra, names)
+        if independent or (adds_up(rest) and not adds_up(sample)):
+            raise non_prediction_error(extra, names)
 
 
 def check_named_scores(sample: np.ndarray, names: Sequence[Hashable] | None) -> None:
     """Refuse ids and labels among named independent scores, where no sum would give them away."""
     odd, whole = _lacks_member(names, sample.shape[1]), _holds_whole_numbers(sample)
     if odd.any() and whole[odd].all() and not whole.all():
-        raise _non_prediction_error(odd, names)
+        raise non_prediction_error(odd, names)
 
 
 def _holds_whole_numbers(sample: np.ndarray) -> np.ndarray:
@@ -223,13 +224,15 @@ def _lacks_member(names: Sequence[Hashable] | None, width: int) -> np.ndarray:
     return odd if names and odd.mean() <= 0.5 else np.zeros(width, dtype=bool)
 
 
-def _adds_up(sample: np.ndarray) -> bool:
+def adds_up(sample: np.ndarray, share: float = _MIN_SHARE) -> bool:
+    """Whether over this share of the rows sum to the same whole number."""
     totals = _row_totals(sample)
     count = round(float(np.median(totals))) if len(totals) else 0
-    return count > 0 and np.mean(np.abs(totals - count) <= SUM_TOLERANCE) > _MIN_SHARE
+    return 0 < count < sample.shape[1] and np.mean(np.abs(totals - count) <= SUM_TOLERANCE) > share
 
 
-def _non_prediction_error(extra: np.ndarray, names: Sequence[Hashable] | None) -> ValueError:
+def non_prediction_error(extra: np.ndarray, names: Sequence[Hashable] | None) -> ValueError:
+    """The error for the columns in the mask `extra`."""
     found = [at if names is None else names[at] for at in np.flatnonzero(extra).tolist()]
     return ValueError(
         f"The columns {preview(found)} of X look like an id or the labels, and not like a member's "

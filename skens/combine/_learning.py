@@ -40,7 +40,7 @@ def learn_links(rows: LabelledRows, priors: Sequence[Link]) -> list[Link]:
         if y.ndim == 1 and rows.reader.kinds[index] == "independent":
             links.append(Link(_attribute_table(values, y, weights, prior)))
         else:
-            links.append(Link(Similarity(_kernel(values, y, weights, _dense(prior)))))
+            links.append(Link(Similarity(_kernel(values, y, weights, prior.dense()))))
     return links
 
 
@@ -49,14 +49,6 @@ def link_raw_scores(rows: LabelledRows, n_classes: int) -> Link:
     weights = np.eye(n_classes)[rows.y_true.values] * rows.y_true.weights[:, None]
     mass = (rows.members[0].T @ weights) / weights.sum(axis=0).clip(min=1e-300) + 1e-9
     return Link(Similarity(mass / mass.sum(axis=1, keepdims=True)))
-
-
-def _dense(link: Link) -> np.ndarray:
-    kernel, (n_labels, n_targets) = link.mean_kernel(), link.relation.shape
-    identity = np.eye(min(n_labels, n_targets))
-    if kernel is None:
-        return identity
-    return kernel.apply(identity) if n_targets < n_labels else kernel.apply_transposed(identity).T
 
 
 def _kernel(
@@ -94,7 +86,7 @@ def _attribute_table(
     if isinstance(prior.relation, AttributeTable):
         table, likelihood = prior.relation.to_numpy(), prior.relation.likelihood
     else:
-        table, likelihood = _dense(prior), True
+        table, likelihood = prior.dense(), True
         table = table / table.max(axis=0).clip(min=1e-300)
     strength = _PRIOR_ROWS / 5 if np.ptp(table) > 0 else 0.0
     sums = np.zeros(table.shape[::-1])

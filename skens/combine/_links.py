@@ -65,6 +65,16 @@ class Link(NamedTuple):
             return self.relation._shares(auto_reg([self]))
         return self.kernel(None, balanced=True)
 
+    def dense(self) -> np.ndarray:
+        """`mean_kernel` as a matrix."""
+        kernel, (n_labels, n_targets) = self.mean_kernel(), self.relation.shape
+        identity = np.eye(min(n_labels, n_targets))
+        if kernel is None:
+            return identity
+        if n_targets < n_labels:
+            return kernel.apply(identity)
+        return kernel.apply_transposed(identity).T
+
 
 def dense_costs(links: Sequence[Link]) -> list[tuple[int, int]]:
     """The shape of each distinct cost whose kernel is a full matrix."""

@@ -14,6 +14,7 @@ import torch
 
 from skens._utils._checks import first_line
 from skens._utils._typing import Array
+from skens.combine._specialists import complete
 from skens.combine._table import Blocks, Kind
 from skens.transport import Kernel
 from skens.transport._arrays import as_type, backend_of, finfo, normalize_rows, softmax, widen
@@ -50,6 +51,8 @@ class Pooling(NamedTuple):
     wide: bool = False  # whether the kernels' products need float64
     solver: Solver | None = None
     override: Callable[[Pooling, Blocks, Array], Combined] | None = None  # replaces `combine`
+    covers: Mapping[int, Array] = {}  # with specialists: each member's `coverage` of the targets
+    specialists: Sequence[int] = ()
 
     @property
     def only_pools(self) -> bool:
@@ -57,7 +60,7 @@ class Pooling(NamedTuple):
         stages = (self.calibration, self.order, self.solver, self.override, *self.kernels)
         return (
             self.exclusive
-            and not (self.attribute_tables or self.fill_columns)
+            and not (self.attribute_tables or self.fill_columns or self.covers)
             and all(stage is None for stage in stages)
         )
 
@@ -83,11 +86,13 @@ class Pooling(NamedTuple):
     def prepare(self, members: Blocks, weights: Array) -> Blocks:
         """Calibrate the members, turn attribute scores into classes, and fill in missing labels."""
         if self.calibration is not None:
-            members = _calibrate_members(members, self.calibration, self.kinds)
+            members = calibrate_members(members, self.calibration, self.kinds)
         if self.attribute_tables:
             members = list(members)
             for index, table in self.attribute_tables.items():
                 members[index] = _class_posterior(members[index], table)
+        if self.covers:
+            return complete(members, weights, self.covers, self.specialists)
         return _fill_missing(members, weights, self.fill_columns) if self.fill_columns else members
 
     def combine(self, members: Blocks, weights: Array, progress: Progress = None) -> Combined:
@@ -151,7 +156,7 @@ def check_pool(pooling: Pooling, n_targets: int, name: str, *, tune: bool) -> No
             ) from error
 
 
-def _calibrate_members(
+def calibrate_members(
     members: Blocks, calibration: Mapping[str, Array], kinds: Sequence[Kind]
 ) -> Blocks:
     """Add each member's floor to its probabilities, and apply its temperature."""

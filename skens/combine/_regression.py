@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, RegressorMixin, TransformerMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -24,7 +25,7 @@ from skens.combine._layout import Member
 from skens.combine._merging import Merging
 from skens.combine._params import checked_weights
 from skens.combine._table import as_table
-from skens.combine._targets import warn_if_reordered
+from skens.combine._targets import in_order_of
 from skens.transport._arrays import as_float, to_numpy
 
 
@@ -112,14 +113,14 @@ class RegressionCombiner(RegressorMixin, TransformerMixin, BaseEstimator):
             )
         if y is None and sample_weight is not None:
             raise ValueError("sample_weight is given, but y is not. Give both, or neither.")
+        if self.tune:
+            y, sample_weight = in_order_of(X, y), in_order_of(X, sample_weight, "sample_weight")
         table, data = as_table(X, self), None
         check_features(self, table.values.shape[1], table.flat_names, reset=True)
         if y is not None:
             rows, name = np.zeros((len(table.values), 1)), type(self).__name__
             weights = None if sample_weight is None else to_numpy(sample_weight)
             data = read_data(rows, y, weights, classify=False, whom=name)
-        if self.tune:
-            warn_if_reordered(X, y)
         layout = read_layout(table, self.levels, 1 if data is None else data.n_outputs)
         self._fit_layout(layout, data, table.values)
         if data is None:
@@ -185,6 +186,13 @@ class RegressionCombiner(RegressorMixin, TransformerMixin, BaseEstimator):
         It is not calibrated, so it covers no better than the members' forecasts allow.
         """
         return self.predict_quantiles(X, interval_levels(confidence_level))
+
+    def score(
+        self, X: MatrixLike | torch.Tensor, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """The R² of `predict`."""
+        y, sample_weight = in_order_of(X, y), in_order_of(X, sample_weight, "sample_weight")
+        return r2_score(to_numpy(y), to_numpy(self.predict(X)), sample_weight=sample_weight)
 
     def to_torch(self, levels: ArrayLike | None = None) -> torch.nn.Module:
         """Export the combiner as a plain torch module, which takes the table as a tensor.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -11,8 +13,9 @@ from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.utils import Tags
 
 from skens._data._data import Data, Task
-from skens._utils._checks import suggestion
+from skens._utils._checks import first_line, suggestion
 from skens._utils._typing import Array, InputLike
+from skens.combine._targets import stratified_folds
 
 Scoring: TypeAlias = str | Callable[..., float] | None
 
@@ -45,6 +48,16 @@ def scoring_or_default(scoring: Scoring, *, regression: bool) -> str | Callable[
     return scoring if scoring is not None else "r2" if regression else "neg_log_loss"
 
 
+def selection_rows(rows: np.ndarray, y: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """All `rows`, or a stratified sample of about `most` of them."""
+    if (count := math.ceil(len(rows) / most)) == 1:
+        return rows
+    sample = stratified_folds(y, count, np.random.default_rng(seed).permutation(rows))[0]
+    if y.ndim == 1:  # scorers such as the AUC need a row of each class
+        sample = np.union1d(sample, rows[np.unique(y[rows], return_index=True)[1]])
+    return np.sort(sample)
+
+
 class Scorer:
     """Scores probabilities or predicted targets for some `rows` of `data`. Higher is better.
 
@@ -67,6 +80,20 @@ class Scorer:
     def __call__(self, values: np.ndarray) -> float:
         """The score of a matrix of shape (n_rows, n_outputs)."""
         return self._score(self._needed(values))
+
+    def check(self) -> None:
+        """Score the targets themselves, so that a scorer that doesn't suit them fails at once."""
+        y, data = self._y, self._data
+        exact = y if y.ndim > 1 else y[:, None] == np.arange(data.n_outputs)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self(exact.astype(np.float64))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(
+                f"scoring={self._scoring!r} can't score this {data.task} target "
+                f"({first_line(error)}). Give a scorer that suits y, and any sample_weight."
+            ) from error
 
     def of_means(self, members: np.ndarray) -> Callable[[np.ndarray], float]:
         """The score as a function of the weights of `members`, which has their matrices."""

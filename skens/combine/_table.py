@@ -14,7 +14,7 @@ from skens._utils._checks import preview
 from skens._utils._typing import Array, Device
 from skens._utils._warnings import warn
 from skens.combine._layout import LAYOUT_HINT, SUM_TOLERANCE, percent_hint, title
-from skens.costs._names import is_frame, not_numeric
+from skens.costs._names import file_hint, is_frame, not_numeric
 from skens.transport._arrays import as_float, as_type, backend_of, to_numpy, to_one_type, to_tensor
 from skens.transport._inputs import as_numbers
 
@@ -109,6 +109,8 @@ def as_table(X: Any, estimator: BaseEstimator) -> Table:
             "X is a dict. Lay its members side by side, with pd.concat(X, axis=1) for DataFrames "
             "or np.hstack(list(X.values())) for arrays."
         )
+    if is_frame(X) and not X.shape[1]:
+        raise ValueError(f"X has no columns. Give the members' predictions.{file_hint(X)}")
     if isinstance(X, np.ma.MaskedArray):
         X = np.where(np.ma.getmaskarray(X), np.nan, X.data)
     given = X
@@ -129,6 +131,23 @@ def as_table(X: Any, estimator: BaseEstimator) -> Table:
     return Table(X.reshape(len(X), -1), names, X.shape[2] if X.ndim == 3 else None)
 
 
+def with_dropped_members(combiner: BaseEstimator, table: Table) -> Table:
+    """A named table with NaN for the members of weight 0 that it omits."""
+    fitted, names = list(getattr(combiner, "feature_names_in_", ())), table.flat_names
+    if names is None or len(names) >= len(fitted):
+        return table
+    one_each = len(fitted) == len(combiner.weights_)
+    given, kept = set(names), np.ones(len(fitted), bool)
+    for index in np.flatnonzero(combiner.weights_ == 0):
+        columns = [index] if one_each else combiner._columns[index]
+        kept[columns] = any(fitted[column] in given for column in columns)
+    if names != [name for name, is_kept in zip(fitted, kept, strict=True) if is_kept]:
+        return table
+    values = np.full((len(table.values), len(fitted)), np.nan, as_float(table.values[:0]).dtype)
+    values[:, kept] = table.values
+    return Table(values, fitted, None)
+
+
 def _as_array(X: Any, given: Any, estimator: BaseEstimator) -> np.ndarray:
     try:
         return check_array(
@@ -138,7 +157,8 @@ def _as_array(X: Any, given: Any, estimator: BaseEstimator) -> np.ndarray:
         if is_frame(given) and (odd := not_numeric(given)):
             raise ValueError(
                 f"The columns {preview(odd)} of X don't hold numbers. Drop an id or the labels "
-                "from the table, or make them its index."
+                "from the table, or make them its index; for votes, set input_type='labels'."
+                + file_hint(given)
             ) from error
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"X can't be read as a table of members' probabilities. {error}") from error
@@ -148,7 +168,7 @@ def _range_error(value: float, where: str, whom: str) -> ValueError:
     if value < 0:
         return ValueError(
             f"Negative values in data passed to {whom}: {where} holds {value:.4g}. Give "
-            "probabilities; turn logits or log-probabilities into them with a softmax per member."
+            "probabilities, or set input_type='logits' for a softmax per member."
         )
     if value == np.inf:
         return ValueError(f"There is an infinity in {where}. Give probabilities.")

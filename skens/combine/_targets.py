@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,10 +17,12 @@ from skens._utils._checks import check_row_weights
 from skens._utils._typing import Array, ArrayLike
 from skens._utils._warnings import warn
 from skens.combine import _labels
-from skens.combine._table import Blocks, Reader, Table
+from skens.combine._table import Blocks, Reader
 from skens.costs._names import is_missing
 from skens.transport._arrays import as_float, to_numpy
 from skens.transport._inputs import as_numbers
+
+T = TypeVar("T")
 
 FOLDS = 5
 
@@ -92,9 +94,9 @@ def stratified_folds(y: np.ndarray, count: int, order: np.ndarray) -> list[np.nd
 
 
 def read_targets(
-    y: Any, sample_weight: ArrayLike | None, table: Table, estimator: BaseEstimator | str
+    y: Any, sample_weight: ArrayLike | None, n_rows: int | None, estimator: BaseEstimator | str
 ) -> Targets | None:
-    """Validate `y` and `sample_weight` against the table. Without `y`, return None."""
+    """Validate `y` and `sample_weight` for a table of `n_rows`. Without `y`, return None."""
     if y is None:
         if sample_weight is not None:
             raise ValueError("sample_weight is given, but y is not. Give both, or neither.")
@@ -113,10 +115,10 @@ def read_targets(
         y = column_or_1d(y, warn=True)
         # Tiled, or it warns when there are more classes than half the rows, as with words.
         check_classification_targets(np.tile(y, 2))
-    if len(y) != len(table.values):
-        axes = " A 3-D X has the axes (samples, members, labels)." if table.depth else ""
+    if n_rows is not None and len(y) != n_rows:
         raise ValueError(
-            f"X has {len(table.values)} rows, but y has {len(y)}. Give a label per row.{axes}"
+            f"X has {n_rows} rows, but y has {len(y)}. Give a label per row. A 3-D X has the axes "
+            "(samples, members, labels)."
         )
     unnamed = y.ndim == 1 or names == list(range(y.shape[1]))
     weights = np.ones(len(y))
@@ -143,13 +145,26 @@ def _check_labels(y: object) -> None:
         raise ValueError("y mixes text and numbers. Give one kind of label.")
 
 
-def warn_if_reordered(X: object, y: object) -> None:
-    """Warn if X and y have the same rows by their pandas indexes, but in another order."""
-    rows, labels = (getattr(each, "index", None) for each in (X, y))
-    if not (isinstance(rows, pd.Index) and isinstance(labels, pd.Index)) or rows.equals(labels):
-        return
-    if len(rows) == len(labels) and rows.is_unique and rows.isin(labels).all():
-        warn(
-            "y has the index of X in another order, but rows are matched by position. Give "
-            "y.loc[X.index]; or y.to_numpy(), if the positions are right."
+def in_order_of(X: object, other: T, name: str = "y") -> T:
+    """A pandas object with its rows in the order of X's, where both have ids as their index.
+
+    The default index 0, 1, 2, ... may be ids or mere positions, so then there is only a warning.
+    """
+    rows, own = (getattr(each, "index", None) for each in (X, other))
+    if not (isinstance(rows, pd.Index) and isinstance(own, pd.Index)) or rows.equals(own):
+        return other
+    same = len(rows) == len(own) and rows.is_unique and rows.isin(own).all()
+    if any(each.equals(pd.RangeIndex(len(each))) for each in (rows, own)):
+        if same:
+            warn(
+                f"{name} has the index of X in another order, but rows are matched by position. "
+                f"Give {name}.loc[X.index]; or {name}.to_numpy(), if the positions are right."
+            )
+    elif same:
+        return other.loc[rows]  # type: ignore[attr-defined]
+    elif len(rows) == len(own) and rows.isin(own).any():
+        raise ValueError(
+            f"{name} shares only a part of its index with the other rows, or repeats some. Give "
+            f"both the same ids; or {name}.to_numpy(), if the positions are right."
         )
+    return other

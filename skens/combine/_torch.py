@@ -63,6 +63,7 @@ class CombinerModule(Part):
         self.clips = probabilities and not self.exclusive
         self.attribute_tables = _BufferDict(pooling.attribute_tables)
         self.fill_columns = _BufferDict(pooling.fill_columns)
+        self.covers, self.specialists = _BufferDict(pooling.covers), list(pooling.specialists)
         self.calibration = _BufferDict(pooling.calibration or {})
 
         solver = pooling.solver
@@ -73,7 +74,13 @@ class CombinerModule(Part):
 
         # A copy of the estimator, for the sake of its methods. Only a subclass may need the costs.
         light = copy.copy(combiner)
-        unused = ["calibration_", "_tables", *["cost", "kernel", "costs_"] * _is_builtin(combiner)]
+        unused = [
+            "calibration_",
+            "_tables",
+            "_covers",
+            "scoring",
+            *["cost", "kernel", "costs_"] * _is_builtin(combiner),
+        ]
         vars(light).update(dict.fromkeys(unused), kernels_=self.kernel_index)
         methods = copy.deepcopy(light)._pooling()
         self.pool, self.override = methods.pool, methods.override
@@ -114,6 +121,8 @@ class CombinerModule(Part):
             order=self.order,
             solver=self.barycenter,
             override=self.override,
+            covers=self.covers(),
+            specialists=self.specialists,
         )
 
     def extra_repr(self) -> str:

@@ -22,6 +22,7 @@ from skens.combine._confusions import fit_confusions
 from skens.combine._lbfgs import Evaluation, Preconditioner, minimize
 from skens.combine._links import Link, dense_costs
 from skens.combine._pooling import Pooling, from_logits
+from skens.combine._specialists import ITERATIONS
 from skens.combine._table import Blocks
 from skens.combine._targets import LabelledRows, Targets
 from skens.costs import Cost
@@ -140,6 +141,7 @@ class _Objective:
         self.batches = []
         for fold in folds:
             n_iter = fold.pooling.solver.max_iter if fold.pooling.solver else 1
+            n_iter += ITERATIONS * bool(fold.pooling.covers)
             per_row = n_iter * sum(max(link.relation.shape) for link in fold.links)
             count = math.ceil(len(fold.rows) * per_row / _GRAPH_VALUES)
             for some in np.array_split(fold.rows, min(count, len(fold.rows))):

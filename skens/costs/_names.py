@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeGuard
@@ -57,8 +58,36 @@ def not_numeric(frame: pd.DataFrame) -> list[Hashable]:
     return invalid
 
 
+def file_hint(frame: pd.DataFrame) -> str:
+    """A sentence on the option of `read_csv` that a frame seems to have lacked, or nothing."""
+    names = [*map(str, frame.columns), *map(str, filter(None, frame.index.names))]
+    cells = [str(cell).strip() for cell in frame.iloc[:20].to_numpy(object).ravel()[:2000]]
+    for sep in ("\t", ";", "|", ","):
+        if frame.shape[1] <= 1 and any(sep in name for name in names):
+            return (
+                f" The header is one field, so the file seems to need read_csv(..., sep={sep!r})."
+            )
+    unnamed = sum("Unnamed: " in name for name in names)
+    if unnamed >= max(2, frame.shape[1] - 1) or (frame.shape[1] == 1 < frame.index.nlevels):
+        return " If a title stands above the header, skip it with read_csv(..., skiprows=1)."
+    if any(re.fullmatch(r"-?\d*,\d+(e-?\d+)?", cell, re.IGNORECASE) for cell in cells):
+        return " The numbers have decimal commas; read them with read_csv(..., decimal=',')."
+    if any(re.fullmatch(r"[\d.,]+ ?%", cell) for cell in cells):
+        return " The numbers are percentages; strip the signs, and divide them by 100."
+    return ""
+
+
 def check_frame(name: str, frame: pd.DataFrame) -> None:
     """Reject a DataFrame that has row labels or ids in a column instead of its index."""
+    if not frame.shape[1]:
+        raise ValueError(f"{name} has no columns. Give it one for each target.{file_hint(frame)}")
+    # read_csv turns the second of two equal names into "name.1".
+    names = set(map(str, frame.columns))
+    repeated = [
+        n for n in names if f"{n}.1" in names - set(map(str, frame.index)) and not n.isdigit()
+    ]
+    if repeated:
+        raise ValueError(f"The columns {preview(repeated)} stand twice in {name}. Give each once.")
     invalid = not_numeric(frame)
     for i, column in enumerate(frame.columns):
         if (
@@ -73,6 +102,7 @@ def check_frame(name: str, frame: pd.DataFrame) -> None:
         raise ValueError(
             f"The columns {preview(invalid)} of {name} hold labels or ids, and not values. Drop "
             "such a column or make it the index, as pd.read_csv(..., index_col=0) does."
+            + file_hint(frame)
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import graphlib
 import itertools
 import math
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,11 +15,14 @@ from scipy import sparse
 
 from skens._utils._checks import check_positive, preview
 from skens._utils._memory import check_fits
+from skens._utils._spelling import alike
 from skens._utils._typing import Labels
+from skens._utils._warnings import warn
 from skens.costs._matrices import Cost
 from skens.costs._names import (
     as_label_list,
     as_labels,
+    file_hint,
     in_natural_order,
     in_sorted_order,
     is_frame,
@@ -31,7 +35,8 @@ from skens.transport._sparse import ENTRY_BYTES, as_csr
 #: From each node to related ones, or else groups or paths of nodes.
 _Nodes: TypeAlias = Mapping[Any, object] | Iterable[Iterable[Hashable]]
 
-_MAX_ENTRIES = 2**27
+_MAX_ENTRIES, _MAX_DEPTH = 2**27, 100
+_PARENT = re.compile("parent|super|coarse")  # in the name of a column
 
 
 def from_mapping(
@@ -71,6 +76,8 @@ def from_mapping(
     labels = as_labels("mapping", in_natural_order(label for label, _ in mapping.items())).tolist()
     covered = [target for _, target in pairs]
     targets = as_labels("targets", in_natural_order(covered) if targets is None else targets)
+    _warn_if_alike("mapping", labels)
+    _warn_if_alike("mapping", covered)
     rows = locate((label for label, _ in pairs), labels, "mapping", "its keys")
     columns = locate(covered, targets.tolist(), "mapping", "targets")
     covers = _adjacency(rows, columns, (len(labels), len(targets)))
@@ -90,7 +97,9 @@ def from_hierarchy(
     tree : dict, or list of paths
         From each node to its children, as a list or as a dict of the same kind; or from each node
         to its parent; or paths such as ``("animal", "pet", "cat")``, also as the rows of a
-        DataFrame. A node may have several parents, and there may be several roots.
+        DataFrame, which is read from the right if it has two columns and the second is named like
+        "parent". A node may have several parents, and there may be several roots. It may be up to
+        100 levels deep.
     targets : array-like, optional
         The nodes to predict, if they are not the leaves.
     max_height : int, optional
@@ -116,6 +125,9 @@ def from_hierarchy(
     # A class may be the only child of a group with the same name.
     children = {node: [] if set(below) == {node} else below for node, below in children.items()}
     heights = _heights(children)
+    _warn_if_alike("tree", children)
+    if (depth := max(heights.values())) > _MAX_DEPTH:
+        raise _depth_error(f"{depth:,}")
     nodes = in_sorted_order(children)
     leaves = [node for node in nodes if not children[node]]
     targets = as_labels("targets", leaves if targets is None else targets)
@@ -126,7 +138,9 @@ def from_hierarchy(
         locate((edge[end] for edge in edges), nodes, "tree", "its nodes") for end in (0, 1)
     )
     up = _adjacency(lower, upper, (len(nodes), len(nodes)))
-    *_, under = _reachable(up, max(heights.values()))  # under[a, b]: a is b or its descendant
+    *_, under = _reachable(
+        up, depth, "Leave out some levels of tree."
+    )  # under[a, b]: a is b or its descendant
     height = np.array([heights[node] for node in nodes])
     n_roots = int(np.sum(np.diff(up.indptr) == 0))
     top = min(max(1, height.max() + (n_roots > 1)), max_height or math.inf)
@@ -175,6 +189,7 @@ def from_graph(
     else:
         groups = _groups(graph)
         nodes = {node for group in groups for node in group}
+        _warn_if_alike("graph", nodes)
         if not nodes and labels is None:
             raise ValueError("graph has no labels. Give it links, or list the labels in labels=.")
         labels = as_labels("labels", in_sorted_order(nodes) if labels is None else labels)
@@ -229,24 +244,73 @@ def _groups(graph: object) -> list[Sequence[Hashable]]:
 def _edges(tree: _Nodes | pd.DataFrame) -> Iterator[tuple[Hashable, Hashable]]:
     """Yield (parent, child) pairs. The parent of a root is None."""
     if hasattr(tree, "columns"):
-        tree = np.asarray(tree, dtype=object)
+        tree = _paths_in(tree)
     if hasattr(tree, "items") and not any(is_group(value) for _, value in tree.items()):
         yield from ((parent, child) for child, parent in tree.items())
     elif hasattr(tree, "items"):
         yield from _nested_edges(None, dict(tree.items()))
     elif is_group(tree) and all(map(is_group, paths := list(tree))):
-        for path in paths:
-            yield from itertools.pairwise([None, *as_label_list("tree", path)])
+        nodes = [found for path in paths if (found := as_label_list("tree", path))]
+        firsts, lasts = ({path[end] for path in nodes} for end in (0, -1))
+        if len(nodes) > 2 and len(lasts) < len(firsts) == len(nodes):
+            warn(
+                f"tree looks upside down: its paths start at {preview(firsts)} and meet in "
+                f"{preview(lasts)}. Write each from the root to the leaf, as "
+                "frame.iloc[:, ::-1] does."
+            )
+        for path in nodes:
+            yield from itertools.pairwise([None, *path])
 
 
-def _nested_edges(parent: Hashable, below: object) -> Iterator[tuple[Hashable, Hashable]]:
+def _paths_in(frame: pd.DataFrame) -> np.ndarray:
+    """A table's rows from root to leaf. A header such as child, parent turns them around."""
+    paths, names = np.array(frame, dtype=object), [str(name).lower() for name in frame.columns]
+    if len(names) == 1 and (hint := file_hint(frame)):
+        raise ValueError(f"tree has the one column {names[0]!r}. Give one for each level.{hint}")
+    blank = np.vectorize(lambda x: is_missing(x) or not str(x).strip(), [bool])(paths)
+    paths[blank] = None
+    if len(names) > 1 and any("unnamed: " in name for name in names) and not blank.all(axis=0)[-1]:
+        raise ValueError(
+            f"tree has the columns {preview(frame.columns)}. Drop a column of row numbers, and "
+            "skip a title above the header with read_csv(..., skiprows=1)."
+        )
+    if len(names) == 2 and _PARENT.search(names[1]) and not _PARENT.search(names[0]):
+        return paths[:, ::-1]
+    if len(names) == 2 and "parent" in names[0]:  # where a root has none
+        roots = set(paths[blank[:, 0], 1]) & set(paths[:, 0])
+        blank[[node in roots for node in paths[:, 1]]] = False
+    if len(gaps := np.flatnonzero((blank[:, :-1] & ~blank[:, 1:]).any(axis=1))):
+        warn(
+            f"Row {gaps[0]} of tree has a node under a blank cell, and so skips that level. If "
+            "the cells were merged in a spreadsheet, fill them with frame.ffill()."
+        )
+    return paths
+
+
+def _warn_if_alike(name: str, labels: Iterable[Hashable]) -> None:
+    if found := alike(labels):
+        warn(f"{name} has two labels where {found} If they are one, spell them alike.")
+
+
+def _depth_error(depth: str) -> ValueError:
+    return ValueError(
+        f"tree is {depth} levels deep, but at most {_MAX_DEPTH} are taken. For labels in a chain, "
+        "use from_values or from_graph."
+    )
+
+
+def _nested_edges(
+    parent: Hashable, below: object, depth: int = 0
+) -> Iterator[tuple[Hashable, Hashable]]:
+    if depth > 2 * _MAX_DEPTH + 2:  # a level may be a dict in a list
+        raise _depth_error(f"over {_MAX_DEPTH}")
     if isinstance(below, Mapping):
         for node, subtree in below.items():
             yield parent, node
-            yield from _nested_edges(node, subtree)
+            yield from _nested_edges(node, subtree, depth + 1)
     elif is_group(below):
         for each in below.tolist() if hasattr(below, "tolist") else below:
-            yield from _nested_edges(parent, each)
+            yield from _nested_edges(parent, each, depth + 1)
     elif not is_missing(below):
         yield parent, below
 
@@ -273,12 +337,14 @@ def _adjacency(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) ->
     return sparse.csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape=shape)
 
 
-def _reachable(steps: sparse.csr_array, max_steps: int) -> Iterator[sparse.csr_array]:
+def _reachable(
+    steps: sparse.csr_array, max_steps: int, fix: str | None = None
+) -> Iterator[sparse.csr_array]:
     """Yield the boolean matrices of the nodes reachable in 0, 1, ..., `max_steps` steps."""
     reached = sparse.csr_array(sparse.identity(steps.shape[0], dtype=bool))
     yield reached
     for count in range(max_steps):
-        advice = f"Set max_distance={count} or less." if count else "Give fewer links."
+        advice = fix or (f"Set max_distance={count} or less." if count else "Give fewer links.")
         before, reached = reached.nnz, reached + _checked_product(reached, steps, advice)
         if reached.nnz == before:
             return

@@ -19,6 +19,10 @@ _LONGER_WEIGHT = 0.1  # weight of a longer token, relative to an exact match of 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
+class _Byte(bytes):
+    """The text of one of SentencePiece's fallback tokens, such as <0x0A>."""
+
+
 class _Tokenizer(Protocol):
     def get_vocab(self) -> Mapping[str, int]: ...
 
@@ -94,12 +98,13 @@ def _checked_shape(shape: tuple[int, int] | None, n_rows: int, n_columns: int) -
 
 def _longest_prefixes(tokens: dict[int, bytes], others: dict[int, bytes]) -> list[tuple[int, int]]:
     """Pair each token's id with the id of its longest prefix in `others`."""
-    # If two ids have the same text, the first is SentencePiece's rarely used byte fallback.
-    index = {text: token_id for token_id, text in sorted(others.items())}
-    cased = any(text != text.lower() for text in index)
+    # SentencePiece uses a byte fallback only where it has no piece with that text.
+    by_priority = sorted(others.items(), key=lambda item: (not isinstance(item[1], _Byte), item[0]))
+    index = {text: token_id for token_id, text in by_priority}
+    cased = any(text != _lower(text) for text in index if not isinstance(text, _Byte))
     pairs = []
     for token_id, text in tokens.items():
-        text = text if cased else text.lower()
+        text = text if cased else _lower(text)
         # WordPiece has no space before punctuation or at the start of a text.
         for spelling in (text, text.lstrip() if text[:1].isspace() else b" " + text):
             ends = (end for end in range(len(spelling), 0, -1) if spelling[:end] in index)
@@ -109,9 +114,16 @@ def _longest_prefixes(tokens: dict[int, bytes], others: dict[int, bytes]) -> lis
     return pairs
 
 
+def _lower(text: bytes) -> bytes:
+    """Lower the case of all whole characters, in any script."""
+    return text.decode(errors="surrogateescape").lower().encode(errors="surrogateescape")
+
+
 def _tokens(name: str, vocabulary: _Vocabulary) -> tuple[dict[int, bytes], int]:
     """Return the bytes of each non-special token by id, and the vocabulary size."""
     special = set(getattr(vocabulary, "all_special_ids", ()))
+    added = getattr(vocabulary, "added_tokens_decoder", {})
+    special |= {token_id for token_id, token in added.items() if token.special}
     given = vocabulary.get_vocab() if hasattr(vocabulary, "get_vocab") else vocabulary
     check_ordered(name, given)
     tokens: dict[int, str | bytes] = {}
@@ -155,7 +167,7 @@ def _decoder(tokens: list[str]) -> Callable[[str], bytes]:
         return decode
     if mark == "▁":
         return lambda token: (
-            bytes.fromhex(byte[1])
+            _Byte.fromhex(byte[1])
             if (byte := _BYTE_TOKEN.fullmatch(token))
             else token.replace("▁", " ").encode()
         )

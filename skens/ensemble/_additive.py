@@ -116,7 +116,7 @@ class FixedMembers:
         for net in self.nets[self._n_summed :]:
             self._total = self._total.to(device, dtype) + self._all_scores(net).to(device, dtype)
             self._n_summed += 1
-        return self._total[send(torch.from_numpy(step._rows), device)]
+        return self._total[send(torch.from_numpy(step._rows).long(), device)]
 
     def _all_scores(self, net: NeuralNet) -> torch.Tensor:
         # What is trained must not depend on the net's predict_dtype.
@@ -124,7 +124,7 @@ class FixedMembers:
         if self._rows is None:
             return scores
         padded = scores.new_zeros(len(self._inputs), scores.shape[1])
-        return padded.index_copy_(0, torch.from_numpy(self._rows), scores)
+        return padded.index_copy_(0, torch.from_numpy(self._rows).long(), scores)
 
 
 @torch.no_grad()

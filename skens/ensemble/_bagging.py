@@ -100,6 +100,16 @@ class _Bagging(BaseEnsemble):
         self.estimators_samples_ = list(aggregation.members.samples)
         if not self.oob_score:
             return
+        if self._y_digest is None:
+            for name in [
+                name for name in vars(self) if name.startswith("oob_") and name[-1] == "_"
+            ]:
+                delattr(self, name)
+            warn(
+                "oob_score=True gives no oob_score_, since the members were trained on other rows "
+                "before, or on these in another order. Call fit without warm_start for one."
+            )
+            return
         table = _out_of_bag_table(aggregation.members, fit.data.inputs)
         scored = ~np.isnan(table).all(axis=1)
         if not scored.any():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import zlib
 from abc import ABCMeta
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -49,6 +48,7 @@ from skens.ensemble._final_step import (
     prepare_final_step,
 )
 from skens.ensemble._folds import CVLike, choose_folds
+from skens.ensemble._frozen import placeholder_targets
 from skens.ensemble._hashing import with_tensors_by_value
 from skens.ensemble._held_out import of_folds
 from skens.ensemble._interrupts import keep_trained_members
@@ -162,6 +162,8 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
     # Fitted state that an older pickle may lack.
     _conformal = None  # the calibration of quantiles and sets, if there are held-out rows
     _unmet = None
+    _y_digest = None  # None once the members have seen several datasets
+    _x_digest = None
 
     # What a strategy may override.
 
@@ -229,7 +231,8 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
             The inputs. A Dataset or a memory map is read a batch at a time. A DataLoader's options
             take the place of the net's `batch_size` and `iterator_train__*`.
         y : array-like of shape (n_samples,) or (n_samples, n_outputs), optional
-            The targets. A Dataset of (x, y) pairs needs none.
+            The targets. A Dataset of (x, y) pairs needs none, and nor do frozen members under a
+            combiner that learns nothing.
         sample_weight : array-like of shape (n_samples,), optional
             The weight of each row in the loss. A row of weight 0 is not trained on.
         groups : array-like of shape (n_samples,), optional
@@ -315,7 +318,9 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
             self.encoder_ = data.table_encoder()
         self._task, self._n_outputs, self._conformal = data.task, data.n_outputs, None
         self._y_form = (data.labels.ndim, data.labels.dtype)
-        self._y_digest = zlib.crc32(np.ascontiguousarray(data.y).data)
+        self._y_digest, self._x_digest = data.digests()
+        if earlier is not None and not earlier._has_only_seen(data):
+            self._y_digest = None
         if data.classes is not None:
             self.classes_ = data.classes
         Members.declare(self, templates)
@@ -341,15 +346,19 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
             fit_final_step(self, data, table)
         self._after_training(fit)
         # The members that a warm start keeps may have held out rows of other data.
-        same_data = earlier is None or (
-            (hasattr(earlier, "oof_score_") or earlier._conformal is not None)
-            and earlier._y_digest == self._y_digest
+        same_data = self._y_digest is not None and (
+            earlier is None or hasattr(earlier, "oof_score_") or earlier._conformal is not None
         )
         if same_data or (folds and refit):
             self._conformal = calibrate(self, data, of_folds(fitted, folds))
         if same_data and all(hasattr(net, "held_out_rows_") for net in members.estimators):
             self._store_scores("oof", self._aggregation().predict_held_out(data.inputs), data)
         return table
+
+    def _has_only_seen(self, data: Data) -> bool:
+        """Whether all training so far was on these rows, in this order."""
+        y, x = data.digests()
+        return y == self._y_digest and self._x_digest in (None, x)
 
     def _store_scores(self, prefix: str, values: np.ndarray, data: Data) -> None:
         """Store predictions for the training rows (NaN where there is none) and their score."""
@@ -390,6 +399,8 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
             )
         data = _read_data(self, arguments, getattr(self, "classes_", None), templates)
         _check_same_problem(self, data)
+        if not self._has_only_seen(data):
+            self._y_digest = None
         fit, fitted = FitContext(self, templates, data, partial=True), Members(self).by_fold()
         try:
             with fit.trainer, undone_on_error(self.estimators_):
@@ -582,7 +593,10 @@ def _read_data(
     templates: list[Template],
 ) -> Data:
     classify, owner = is_classifier(ensemble), type(ensemble).__name__
-    data = read_data(*arguments, classify=classify, classes=classes, whom=owner)
+    X, y, *rest = arguments
+    if y is None and (placeholder := placeholder_targets(ensemble, templates, X)):
+        y, classes = placeholder
+    data = read_data(X, y, *rest, classify=classify, classes=classes, whom=owner)
     if classes is None and data.task == "multiclass":
         data = data.with_classes(declared_classes(templates, data.labels))
     return data.weighted_by_class(getattr(ensemble, "class_weight", None))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from scipy.special import logit
 from skorch import NeuralNet
 from torch import nn
 
@@ -19,6 +20,7 @@ from skens._export._parts import Formula
 from skens._training._head import Head
 from skens._training._jobs import Job, Result
 from skens._training._plan import Plan
+from skens._training._probe import inverse_link
 from skens._training._step import Step
 from skens._utils._checks import check_positive, is_number
 from skens._utils._tensors import send
@@ -81,7 +83,10 @@ def _best_constant(data: Data, net: NeuralNet, partial: bool) -> np.ndarray:
     weights = np.ones(len(data)) if data.weights is None else data.weights
     if data.task == "regression":
         if not uses_absolute_error(net):
-            return np.average(data.y, axis=0, weights=weights)
+            mean = np.average(data.y, axis=0, weights=weights)
+            if (link := inverse_link(net)) is None:
+                return mean
+            return np.log(mean.clip(1e-6)) if link == "exp" else logit(mean.clip(1e-6, 1 - 1e-6))
         order = np.argsort(data.y, axis=0)
         middle = (np.cumsum(weights[order], axis=0) >= weights.sum() / 2).argmax(axis=0)
         return np.take_along_axis(data.y, order, axis=0)[middle, np.arange(data.n_outputs)]

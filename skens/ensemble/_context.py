@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Sequence
 
 import torch
@@ -263,8 +264,9 @@ def _separate_checkpoints(net: NeuralNet, member: str) -> None:
                     f"{cls.__name__} has {name}={target!r}, which all members would overwrite. "
                     "Give a file name and a dirname; each member gets a folder in it."
                 )
+        name = re.sub(r'^\.|[\x00-\x1f\\/:*?"<>|%]', lambda c: f"%{ord(c[0]):02X}", member)
         key = f"callbacks__{item[0] if callback is not item else cls.__name__}__dirname"
-        folder = os.path.join(vars(net).get(key, getattr(callback, "dirname", "")), member)
+        folder = os.path.join(vars(net).get(key, getattr(callback, "dirname", "")), name)
         if callback is cls or key in vars(net):
             vars(net)[key] = folder
         else:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -19,12 +22,18 @@ from skens._data._data import Data
 from skens._data._inputs import Inputs
 from skens._export._estimators import members_module
 from skens._export._transformers import columns_module
-from skens._training._foreign import check_foreign, predict_foreign, unfrozen, why_foreign
+from skens._training._foreign import (
+    check_foreign,
+    labels_of_columns,
+    predict_foreign,
+    unfrozen,
+    why_foreign,
+)
 from skens._training._jobs import Job
 from skens._training._trainer import Trainer
 from skens._utils._checks import preview
 from skens._utils._seeds import derive
-from skens.combine import ArithmeticCombiner, RegressionCombiner
+from skens.combine import ArithmeticCombiner, MajorityCombiner, RegressionCombiner
 from skens.combine._base import BaseCombiner
 from skens.combine._fitting import fit_members
 from skens.combine._forecast_table import ForecastLayout
@@ -32,9 +41,11 @@ from skens.combine._label_matching import columns_among
 from skens.combine._links import MissingCostError
 from skens.combine._targets import Targets
 from skens.ensemble._aggregation import Aggregation, side_by_side
-from skens.ensemble._members import Members, Rows, expand_to_classes
+from skens.ensemble._members import Members, Outputs, Rows, expand_to_classes
 from skens.ensemble._stacked import Form
+from skens.ensemble._templates import listed_members
 from skens.nets._predict import predict
+from skens.transport._inputs import is_list_of_matrices
 
 
 class FinalStep(Aggregation):
@@ -58,17 +69,33 @@ class FinalStep(Aggregation):
     def predict(self, inputs: Inputs, rows: Rows) -> np.ndarray:
         members = self.members
         if not self._is_plain_mean():
-            outputs = self.member_outputs(inputs, rows)
+            outputs = self._needed_outputs(inputs, rows)
         else:  # a stack can take the mean as it goes, and its probabilities need no checks
             form = Form(weights=self.step.weights_ / self.step.weights_.sum())
             outputs = members.outputs(inputs, rows, members.predict_one, form)
             if isinstance(outputs, np.ndarray):
                 if not math.isnan(outputs.sum()):
                     return outputs[0]
-                outputs = self.member_outputs(inputs, rows)  # of which one abstains
+                outputs = members.outputs(inputs, rows, members.predict_one)  # one abstains
+            members.warn_of_nan(outputs)
         table = side_by_side(outputs)
         result = self.combine(table)
         return result.astype(np.float32, copy=False) if table.dtype == np.float32 else result
+
+    def _needed_outputs(self, inputs: Inputs, rows: Rows) -> Outputs:
+        """The members' outputs, with NaN for those to which the combiner gives no weight."""
+        members, used = self.members, np.flatnonzero(self.weights).tolist()
+        votes = isinstance(unfrozen(self.step), MajorityCombiner)
+        if len(used) == len(members.names):
+            return members.predict(inputs, rows, votes=votes)
+        found = dict(zip(used, members.only(used).predict(inputs, rows, votes=votes), strict=True))
+        like = found[used[0]]
+        return [
+            found[index]
+            if index in found
+            else np.full((len(like), len(labels)), np.nan, like.dtype)
+            for index, labels in enumerate(members.labels)
+        ]
 
     def _is_plain_mean(self) -> bool:
         """Whether the prediction is nothing but the weighted mean of the estimators'."""
@@ -76,6 +103,7 @@ class FinalStep(Aggregation):
         return (
             type(step) is ArithmeticCombiner
             and not (members.folds or members.ensemble._unmet or step.verbose)
+            and step.weights_.all()
             and step._pooling().only_pools
         )
 
@@ -99,7 +127,7 @@ class FinalStep(Aggregation):
         values = predict_foreign(step, inputs, None, classify=members.task != "regression")
         if values.shape[1] == members.n_outputs:
             return values
-        return expand_to_classes(values, step.classes_, members.ensemble.classes_)
+        return expand_to_classes(values, labels_of_columns(step), members.ensemble.classes_)
 
     def predict_steps(self) -> list[nn.Module]:
         steps, multiclass = self.transform_steps(), self.members.task == "multiclass"
@@ -199,6 +227,8 @@ def _set_step(ensemble: BaseEstimator, step: BaseEstimator | None, data: Data) -
         kind = "a combiner or a classifier" if classify else "RegressionCombiner or a regressor"
         raise TypeError(f"{name}={step!r:.80} is not valid. Give an instance of {kind}.")
     setattr(ensemble, f"{name}_", step := clone(step))
+    if _is_standard_combiner(step) or _merges_forecasts(step):
+        leave_out_dropped(step, listed_members(ensemble.estimator))
     if _is_frozen_combiner(step):
         labels = dict(zip(ensemble._names, map(list, ensemble._labels), strict=True))
         ensemble._step_columns = columns_among(step.estimator, labels)
@@ -228,6 +258,20 @@ def _set_step(ensemble: BaseEstimator, step: BaseEstimator | None, data: Data) -
             raise
         ensemble._unmet = f"{error} Pass that combiner as {name}=."
     return step._learns
+
+
+def leave_out_dropped(step: BaseEstimator, listed: dict[str, BaseEstimator]) -> None:
+    """Remove the entries of members that are "drop" from a combiner's settings per member."""
+    dropped = [isinstance(member, str) for member in listed.values()]
+    for name in ("weights", "cost", "kernel", "member_sizes") if any(dropped) else ():
+        given: Any = getattr(step, name, None)
+        if isinstance(given, Mapping | pd.Series) and set(given.keys()) & set(listed):
+            kept = {k: v for k, v in given.items() if not isinstance(listed.get(k), str)}
+            setattr(step, name, kept)
+            continue
+        is_list = is_list_of_matrices(given) if name in ("cost", "kernel") else np.iterable(given)
+        if is_list and len(each := list(given)) == len(listed):
+            setattr(step, name, [x for x, out in zip(each, dropped, strict=True) if not out])
 
 
 def _fit_combiner(

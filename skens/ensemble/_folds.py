@@ -96,7 +96,8 @@ def _split(cv: CVLike, data: Data) -> list[Fold]:
     if isinstance(cv, str) or (is_number(cv) and not is_count):
         raise ValueError(
             f"cv={cv!r} is not valid. Set cv to a number of folds of at least 2, a scikit-learn "
-            "splitter, or a list of (train, test) indices."
+            "splitter, or a list of (train, test) indices. Wrap members that are already fitted "
+            "in FrozenEstimator."
         )
     source, rows = data.inputs.source, np.arange(len(data))
     X = source if hasattr(source, "shape") else rows

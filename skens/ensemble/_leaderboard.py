@@ -13,10 +13,8 @@ from scipy.stats import rankdata
 
 from skens._data._data import Data
 from skens._training._jobs import Result
-from skens._utils._checks import first_line
-from skens.combine._scoring import Scorer, Scoring
+from skens.combine._scoring import Scorer, Scoring, selection_rows
 from skens.combine._selection import select
-from skens.combine._targets import stratified_folds
 from skens.ensemble._folds import Fold
 from skens.ensemble._search_space import Setting
 
@@ -59,23 +57,11 @@ class Leaderboard:
         fold_of = np.repeat(np.arange(len(folds)), [len(test) for _, test in folds])
         self._of_folds = [np.flatnonzero(counted & (fold_of == k)) for k in range(len(folds))]
         self._fold_scorers = [Scorer(scoring, data, rows[places]) for places in self._of_folds]
-        self._sample = _sample(np.flatnonzero(counted), data.y[rows], np.random.default_rng(seed))
+        self._sample = selection_rows(
+            np.flatnonzero(counted), data.y[rows], _MAX_SELECTION_ROWS, seed
+        )
         self._scorer = Scorer(scoring, data, rows[self._sample])
-        self._check_scorer(scoring)
-
-    def _check_scorer(self, scoring: Scoring) -> None:
-        """Score the targets themselves, so that a scorer that doesn't suit them fails at once."""
-        y = self._data.y[self._rows[self._sample]]
-        exact = y if y.ndim > 1 else y[:, None] == np.arange(self._data.n_outputs)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                self._scorer(exact.astype(np.float64))
-        except (ValueError, TypeError, AttributeError) as error:
-            raise ValueError(
-                f"scoring={scoring!r} can't score this {self._data.task} target "
-                f"({first_line(error)}). Give a scorer that suits y, and any sample_weight."
-            ) from error
+        self._scorer.check()
 
     def fold_scores(self, predictions: np.ndarray) -> np.ndarray:
         """The score in each fold. It is NaN where it is not defined, as in a fold of one class."""
@@ -148,14 +134,3 @@ def mean_score(scores: np.ndarray) -> float:
     """The mean over the folds in which the score is defined."""
     defined = scores[~np.isnan(scores)]
     return float(defined.mean()) if len(defined) else math.nan
-
-
-def _sample(places: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The places that selection looks at. Of a large table they are a stratified sample."""
-    count = math.ceil(len(places) / _MAX_SELECTION_ROWS)
-    if count == 1:
-        return places
-    sample = stratified_folds(y, count, rng.permutation(places))[0]
-    if y.ndim == 1:  # scorers such as the AUC need a row of each class
-        sample = np.union1d(sample, places[np.unique(y[places], return_index=True)[1]])
-    return np.sort(sample)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
@@ -14,10 +16,17 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
 from skens._data._inputs import Inputs
-from skens._training._foreign import is_plain_net, predict_foreign, unfrozen
+from skens._training._foreign import (
+    is_plain_net,
+    labels_of_columns,
+    last_plain_net,
+    predict_foreign,
+    unfrozen,
+)
 from skens._training._jobs import Result
 from skens._training._skorch import overridden
 from skens._utils._checks import preview
+from skens._utils._warnings import warn
 from skens.combine import _labels
 from skens.ensemble._devices import available_device
 from skens.ensemble._folds import Fold
@@ -152,12 +161,48 @@ class Members:
         pairs = zip(estimators, stacked, strict=True)
         return [alone(each, inputs, rows) if output is None else output for each, output in pairs]
 
-    def predict(self, inputs: Inputs, rows: Rows) -> Outputs:
-        """Each member's probabilities or predictions, averaged over its folds."""
-        outputs = self.outputs(inputs, rows, self.predict_one)
-        if not self.folds:
-            return outputs
-        return [np.mean([outputs[i] for i in member], axis=0) for member in self.positions]
+    def predict(self, inputs: Inputs, rows: Rows, *, votes: bool = False) -> Outputs:
+        """Each member's probabilities or predictions, averaged over its folds.
+
+        With `votes`, a member that is no net gives its own `predict`, which may have a threshold.
+        """
+        outputs = self.outputs(inputs, rows, self._vote if votes else self.predict_one)
+        if self.folds:
+            outputs = [np.mean([outputs[i] for i in member], axis=0) for member in self.positions]
+        self.warn_of_nan(outputs)
+        return outputs
+
+    def warn_of_nan(self, outputs: Outputs) -> None:
+        """Name the members whose `outputs` have NaN, which the ensemble reads as abstaining."""
+        if math.isnan(
+            outputs.sum() if isinstance(outputs, np.ndarray) else sum(map(np.sum, outputs))
+        ):
+            names = [n for n, each in zip(self.names, outputs, strict=True) if np.isnan(each).any()]
+            warn(
+                f"The members {preview(names)} give NaN for some rows, where the ensemble leaves "
+                "them out. Unless they mean to abstain, fit them again, or check those rows of X."
+            )
+
+    def only(self, indices: Sequence[int]) -> Members:
+        """A view of some of the members."""
+        view, kept = copy.copy(self), [self.positions[index] for index in indices]
+        places = itertools.count()
+        view.estimators = [self.estimators[position] for member in kept for position in member]
+        view.positions = [[next(places) for _ in member] for member in kept]
+        view.names, view.labels = ([each[i] for i in indices] for each in (self.names, self.labels))  # type: ignore[assignment]
+        return view
+
+    def _vote(self, estimator: BaseEstimator, inputs: Inputs, rows: Rows) -> np.ndarray:
+        proba, model = self.predict_one(estimator, inputs, rows), unfrozen(estimator)
+        if isinstance(model, NeuralNet) or last_plain_net(model) or np.isnan(proba).any():
+            return proba
+        decided = np.asarray(model.predict(inputs.subset(rows)))
+        if self.task == "multilabel":
+            return decided.astype(proba.dtype)
+        votes = (decided.reshape(-1, 1) == model.classes_).astype(proba.dtype)
+        if votes.shape == proba.shape:
+            return votes
+        return expand_to_classes(votes, labels_of_columns(model), self.ensemble.classes_)
 
     def predict_one(self, estimator: BaseEstimator, inputs: Inputs, rows: Rows) -> np.ndarray:
         """One estimator's probabilities or predictions, of shape (n_rows, n_labels)."""
@@ -208,6 +253,9 @@ def predict_estimator(
     task, overrides = ensemble._task, overrides_of(ensemble)
     frozen, classify = isinstance(estimator, FrozenEstimator), task != "regression"
     model = estimator.estimator if frozen else estimator
+    if hasattr(net := last_plain_net(model), "head_"):
+        inputs = Inputs(model[:-1].transform(inputs.subset(rows)), inputs.whom)
+        model, rows = net, None
     methods = ("predict_proba" if classify else "predict", "forward", "forward_iter")
     if ensemble._sums_scores or (
         isinstance(model, NeuralNet)
@@ -221,7 +269,7 @@ def predict_estimator(
         values = values.astype(overrides.dtype, copy=False)
     labels = _output_labels(ensemble, estimator)
     if task == "multiclass" and not frozen and values.shape[1] < len(labels):
-        return expand_to_classes(values, model.classes_, labels)  # its rows lacked a class
+        return expand_to_classes(values, labels_of_columns(model), labels)  # its rows lacked some
     if values.shape[1] != len(labels):
         raise ValueError(
             f"A {type(model).__name__} gives {values.shape[1]} outputs a row, but "

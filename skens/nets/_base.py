@@ -6,6 +6,7 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
@@ -40,6 +41,7 @@ from skens._training._skorch import deep_copy, has_callback, overridden, tempora
 from skens._utils._checks import check_option, check_positive, fresh_fit, suggestion
 from skens._utils._docs import Class
 from skens._utils._interrupt import PartlyFitted, interruptible
+from skens._utils._memory import check_fits
 from skens._utils._seeds import draw_seeds
 from skens._utils._tensors import float_type
 from skens._utils._typing import ArrayLike, Device, InputLike, RandomStateLike, TensorTree
@@ -87,7 +89,7 @@ class BaseNet(NeuralNet):
     _input_scaling: list[np.ndarray] | None = None  # the module's input_shift and input_scale
     _embedding: dict[str, Any] | None = None  # the arguments of the module's TableEmbedding
     _decay_factor = 1.0  # on the automatic weight decay
-    _scoring = False  # True inside a scoring callback, which has encoded X and class indices
+    _scoring = False  # True inside a scoring callback, which has encoded X
     history_ = _stored_as("_history")
     initialized_ = _stored_as("_initialized")
     virtual_params_ = _stored_as("_virtual_params")
@@ -327,6 +329,9 @@ class BaseNet(NeuralNet):
                 f"lr_schedule={self.lr_schedule!r} and the LRScheduler callback both set the "
                 "learning rate. Drop the callback, or set lr_schedule='auto'."
             )
+        if not (self.lr_schedule == "constant" or has_scheduler):
+            advice = "Lower max_epochs, or set lr_schedule='constant'."
+            check_fits(32 * n_steps, None, f"A learning rate schedule of {n_steps:,} steps", advice)
         if self.lr_schedule in schedules:
             return schedules[self.lr_schedule](n_steps)
         if self.lr_schedule == "constant" or has_scheduler or self._partial:
@@ -439,13 +444,21 @@ class BaseNet(NeuralNet):
             hook = getattr(callback, method_name)
             if hasattr(callback, "target_extractor"):  # one of skorch's scoring callbacks
                 callback.X_indexing_ = None  # it is set for the raw X; None suits the encoded one
-                with temporarily(self, _scoring=True):
+                extractor = partial(self._scored_targets, callback.target_extractor)
+                with (
+                    temporarily(self, _scoring=True),
+                    temporarily(callback, target_extractor=extractor),
+                ):
                     hook(self, **details)
             elif isinstance(callback, ProgressBar):  # which can't count batches of size "auto"
                 with temporarily(self, batch_size=self.batch_size_):
                     hook(self, **details)
             else:
                 hook(self, **details)
+
+    def _scored_targets(self, extract: Callable[[Any], Any], y: Any) -> Any:
+        """Return what a scoring callback compares the predictions with."""
+        return extract(y)
 
     def get_metadata_routing(self) -> MetadataRequest:
         """Return the metadata that the net requests. It passes `groups` to its split itself."""

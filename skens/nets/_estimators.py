@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -139,7 +140,14 @@ class NetClassifier(BaseNet, NeuralNetClassifier):
     @property
     def classes_(self) -> np.ndarray:
         """The labels, sorted. For multi-label `y`, the numbers of its columns."""
-        return np.arange(len(self.classes_inferred_)) if self._scoring else self.classes_inferred_
+        return self.classes_inferred_
+
+    def _scored_targets(self, extract: Callable[[Any], Any], y: Any) -> Any:
+        y = extract(y)
+        if self._label_type is not None or y is None or np.size(y) != len(y):
+            return y
+        numbers = np.ravel(y)  # mixed labels have no class
+        return self.classes_[numbers.astype(np.intp)] if not (numbers % 1).any() else y
 
     def _adapt_to(self, data: Data, *, resume: bool, partial: bool) -> Data:
         self.classes_inferred_: Any = data.classes

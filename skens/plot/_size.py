@@ -13,6 +13,7 @@ from sklearn.metrics import get_scorer, get_scorer_names
 
 from skens._compare._members import MemberPredictions, from_estimator
 from skens._compare._metrics import answered, labels_of, metrics_for, read_rows
+from skens._compare._scorers import score_with
 from skens._compare._source import Prediction, Source, take_apart
 from skens._utils._checks import check_positive, preview, suggestion
 from skens._utils._docs import documented
@@ -20,7 +21,6 @@ from skens._utils._seeds import draw_seeds
 from skens._utils._typing import ArrayLike, InputLike, RandomStateLike
 from skens.combine import ArithmeticCombiner
 from skens.combine._base import BaseCombiner
-from skens.combine._scoring import Precomputed
 from skens.ensemble._fusion import FusionClassifier
 from skens.ensemble._one_net import OneNet
 from skens.plot._common import COLORS, GREY, PARTS, get_axes, matplotlib, style_axes
@@ -137,13 +137,14 @@ class EnsembleSizeDisplay:
                 return np.nan
             if is_builtin:
                 return targets.mean(metrics[str(metric)](subset, targets))
+            if not callable(metric):
+                return score_with(
+                    get_scorer(metric), prediction, predictions, data, all_targets, kept
+                )
             values, labels = subset.values, data.labels[kept]
             weights = {} if sample_weight is None else {"sample_weight": targets.weights}
             if data.task == "regression":
                 values = values.reshape(labels.shape)
-            if not callable(metric):
-                model = Precomputed(predictions.task, predictions.classes, values, subset.decided)
-                return get_scorer(metric)(model, values, labels, **weights)
             binary = data.task == "multiclass" and values.shape[1] == 2
             return metric(labels, values[:, 1] if binary else values, **weights)
 
