@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.datasets import load_digits
 from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
@@ -25,6 +26,9 @@ DRAWS, LABELLED = 3, 300
 def datasets(folder):
     (X, y), (X_test, y_test) = load_letter(folder)
     yield "Letter", pd.DataFrame(X[:6000]), y[:6000], pd.DataFrame(X_test), y_test
+    X, y = load_digits(return_X_y=True, as_frame=True)
+    X, X_test, y, y_test = train_test_split(X, y.to_numpy(), test_size=0.5, random_state=0)
+    yield "digits", X, y, X_test, y_test
     for name in ("segment", "chem97"):
         (X, y, X_test, _), y_test = split(folder, name, 0)
         yield name, X, y, X_test[:4000], y_test[:4000]

@@ -2,72 +2,100 @@
 Searching over combiners
 ========================
 
-A grid search compares seven combiners on the digits dataset. With ``memory=`` on the pipeline, the
-networks of each fold are trained only once.
+Six networks were trained by different people, on different labels. Three specialists each know six
+of the ten digits. Two know only a coarse property, such as odd or even. One knows all digits, but
+has seen 40 samples. A grid search finds the best way to combine them, and the choice matters.
+
+``./run demo`` runs this script, and saves the picture.
 """
 
-import tempfile
-import time
+import argparse
 
 import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
 from sklearn.datasets import load_digits
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, train_test_split
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.pipeline import Pipeline
 
-from skens import (
-    ArithmeticCombiner,
-    GeometricCombiner,
-    MajorityCombiner,
-    VotingClassifier,
-    WassersteinCombiner,
-)
+from skens import ArithmeticCombiner, GeometricCombiner, NetClassifier, WassersteinCombiner
+from skens.costs import from_mapping
+
+parser = argparse.ArgumentParser(description="Search over combiners of members with other labels.")
+parser.add_argument("--picture", help="where to save the picture")
+picture = parser.parse_args().picture
 
 X, y = load_digits(return_X_y=True)
-X_train, X_test, y_train, y_test = train_test_split(X, y, stratify=y, random_state=0)
+X_train, X_rest, y_train, y_rest = train_test_split(
+    X, y, train_size=800, stratify=y, random_state=0
+)
 
-grid = [
-    {"wassersteincombiner": [ArithmeticCombiner(), GeometricCombiner(), MajorityCombiner()]},
-    {"wassersteincombiner__reg": ["auto", 0.2], "wassersteincombiner__max_iter": [5, 50]},
-]
-print(f"Training 8 networks on each of 3 folds of {len(X_train)} digits, and on all of them ...")
-start = time.perf_counter()
-with tempfile.TemporaryDirectory() as cache:
-    pipe = make_pipeline(
-        StandardScaler(),
-        VotingClassifier(n_estimators=8, random_state=0),
-        WassersteinCombiner(),
-        memory=cache,  # the first candidate trains the networks, and the others reuse them
-    )
-    scoring = ["accuracy", "neg_log_loss"]
-    search = GridSearchCV(pipe, grid, scoring=scoring, refit="neg_log_loss", cv=3)
-    search.fit(X_train, y_train)
-seconds = time.perf_counter() - start
+specialists = {"0 to 5": range(6), "4 to 9": range(4, 10), "0 to 2, 7 to 9": [0, 1, 2, 7, 8, 9]}
+coarse = {
+    "parity": {"even": [0, 2, 4, 6, 8], "odd": [1, 3, 5, 7, 9]},
+    "loops": {"one": [0, 6, 9], "two": [8], "none": [1, 2, 3, 4, 5, 7]},
+}
+few = np.concatenate([np.flatnonzero(y_train == digit)[:4] for digit in range(10)])
+tasks = {"generalist": (X_train[few], y_train[few])}
+for name, digits in specialists.items():
+    tasks[name] = X_train[np.isin(y_train, digits)], y_train[np.isin(y_train, digits)]
+for name, groups in coarse.items():
+    label_of = {digit: label for label, digits in groups.items() for digit in digits}
+    tasks[name] = X_train, [label_of[digit] for digit in y_train]
 
-results, names = search.cv_results_, []
-print(f"\n{'combiner, mean over the folds':45}{'accuracy':>9}{'log loss':>10}{'fit (s)':>9}")
-for index, setting in enumerate(results["params"]):
-    combiner = pipe.set_params(**{"wassersteincombiner": WassersteinCombiner(), **setting})[-1]
-    names.append(repr(combiner))
-    print(
-        f"{combiner!r:45}{results['mean_test_accuracy'][index]:9.3f}"
-        f"{-results['mean_test_neg_log_loss'][index]:10.3f}{results['mean_fit_time'][index]:9.2f}"
-    )
-
-best = search.best_estimator_
-accuracy, loss = best.score(X_test, y_test), log_loss(y_test, best.predict_proba(X_test))
-print(f"\nThe search took {seconds:.0f} s and chose {best[-1]!r}.")
-print(f"On {len(X_test)} test digits: accuracy {accuracy:.3f}, log loss {loss:.3f}.")
+print(f"Training {len(tasks)} networks, each on labels of its own ...")
+nets = {name: NetClassifier(random_state=0).fit(*task) for name, task in tasks.items()}
+blocks = {
+    n: pd.DataFrame(net.predict_proba(X_rest), columns=net.classes_) for n, net in nets.items()
+}
+table, table_test, y_table, y_test = train_test_split(
+    pd.concat(blocks, axis=1), y_rest, train_size=300, stratify=y_rest, random_state=0
+)
 
 # %%
-# When the members are copies of one net, the barycenter is as good as the geometric mean, and a
-# large ``reg`` makes it worse. Only the first candidate's fit time includes training the networks.
-_, (left, right) = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
-left.bar_label(left.barh(names, -results["mean_test_neg_log_loss"]), fmt="%.3f", padding=3)
-right.barh(names, results["mean_fit_time"], color="0.6")
-left.set(title="Log loss")
-left.margins(x=0.3)
-left.invert_yaxis()
-right.set(title="Seconds to fit a fold")
+# A cost says which digits each coarse label covers. ``missing_labels`` says whether a specialist
+# rules out the digits that it lacks, or merely doesn't know them.
+cost = {name: from_mapping(groups) for name, groups in coarse.items()}
+kinds = [ArithmeticCombiner, GeometricCombiner, WassersteinCombiner]
+grid = {
+    "combiner": [kind(cost=cost) for kind in kinds],
+    "combiner__missing_labels": ["impossible", "unknown"],
+    "combiner__tune": [False, True],
+}
+print(f"Searching over 12 combiners on {len(table)} labelled rows ...")
+pipeline = Pipeline([("combiner", ArithmeticCombiner())])
+search = GridSearchCV(pipeline, grid, scoring="neg_log_loss", cv=3).fit(table, y_table)
+
+results = pd.DataFrame(search.cv_results_)
+losses = results.assign(
+    combiner=[type(each).__name__.removesuffix("Combiner") for each in results.param_combiner],
+    reading=results.param_combiner__missing_labels
+    + np.where(results.param_combiner__tune, ", tuned", ""),
+    loss=-results.mean_test_score,
+).pivot(index="reading", columns="combiner", values="loss")
+print(f"\nCross-validated log loss, by the reading of missing labels:\n{losses.round(3)}\n")
+
+best = search.best_estimator_[-1]
+print(f"Chosen: {type(best).__name__}, missing_labels={best.missing_labels!r}, tune={best.tune}.")
+for name, proba in {
+    "The generalist": table_test["generalist"].to_numpy(),
+    "The plain mean": kinds[0](cost=cost, missing_labels="impossible").fit_transform(table_test),
+    "The chosen combiner": best.predict_proba(table_test),
+}.items():
+    accuracy = np.mean(proba.argmax(axis=1) == y_test)
+    print(f"{name:20} test accuracy {accuracy:.3f}, log loss {log_loss(y_test, proba):.3f}")
+
+# %%
+figure, ax = plt.subplots(figsize=(7.5, 4.2), layout="constrained")
+losses.plot.barh(ax=ax, width=0.8, color=["#0072B2", "#E69F00", "#009E73"])
+for bars in ax.containers:
+    ax.bar_label(bars, fmt="%.2f", padding=3, fontsize="small")
+ax.set(xlabel="Cross-validated log loss (lower is better)", ylabel="Missing labels are")
+ax.set_title("Six networks with different labels, combined in twelve ways")
+ax.margins(x=0.1)
+ax.invert_yaxis()
+if picture:
+    figure.savefig(picture, dpi=120)
+    print(f"\nThe picture is in {picture}.")
 plt.show()

@@ -17,9 +17,11 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("three_vendors", "With the groups", "All three"),
         ("attributes", "Mean, kernel", "Barycenter, likelihood"),
         ("multilabel", "Mean", "Barycenter, tuned"),
+        ("search_combiners", "The generalist", "The chosen combiner"),
     ],
 )
-def test_example(name, loser, winner, capsys):
+def test_example(name, loser, winner, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", [name])
     plt.switch_backend("agg")
     plt.close("all")
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")

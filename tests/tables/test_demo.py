@@ -1,4 +1,4 @@
-"""The script behind `./run demo`, on files as people save them."""
+"""The script behind `./run demo FILE.csv TARGET`, on files as people save them."""
 
 import re
 import runpy
