@@ -47,30 +47,6 @@ def uci(options):
         row(name, cells[0], rmse, cells[1], nll, f"{means[2]:.1%}")
 
 
-def noisy_rows(rng, n_rows, n_features):
-    """X and y, with y's true mean and standard deviation, which varies sixfold."""
-    X = rng.uniform(-2, 2, (n_rows, n_features))
-    mean, std = np.sin(2 * X[:, 0]) + X[:, -1] ** 2 / 2, 0.35 + 0.125 * X[:, n_features // 2]
-    return X, rng.normal(mean, std), mean, std
-
-
-def coverage(options):
-    thirds = ("Least noisy third", "Noisiest third")
-    header("Samples", "Features", "Coverage", *thirds, "Excess NLL")
-    for n_rows, n_features in ((300, 1), (300, 10), (2000, 1), (2000, 10), (10000, 10)):
-        runs = []
-        for seed in options.seeds:
-            rng = np.random.default_rng(seed)
-            model = deep_ensemble(seed).fit(*noisy_rows(rng, n_rows, n_features)[:2])
-            X, y, mean, std = noisy_rows(rng, 20000, n_features)
-            _, nll, covered = evaluate(model, X, y)
-            calm, _, noisy = np.array_split(covered[np.argsort(std)], 3)
-            fractions = map(np.mean, (covered, calm, noisy))
-            runs.append([*fractions, nll + norm.logpdf(y, mean, std).mean()])
-        *fractions, excess = np.mean(runs, axis=0)
-        row(n_rows, n_features, *(f"{x:.1%}" for x in fractions), f"{excess:.2f}")
-
-
 def uncertainties(ensemble, X):
     """Return, for each uncertainty measure, a list of (proba, uncertainty) with one per model."""
     members, proba = ensemble.predict_members(X).swapaxes(0, 1), ensemble.predict_proba(X)
@@ -119,7 +95,7 @@ def fashion(options):
     detection("Fashion-MNIST", net, (X[:20000], y[:20000]), test, sets, options)
 
 
-PARTS = {part.__name__: part for part in (uci, coverage, letter, fashion)}
+PARTS = {part.__name__: part for part in (uci, letter, fashion)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
