@@ -170,7 +170,8 @@ def test_regressor(plane):
     X, y = plane
     ensemble = skens.VotingRegressor(regressor(), n_estimators=3, random_state=0).fit(X, y)
     report = compare(ensemble, X, y)
-    assert list(report.index[3:]) == ["arithmetic", "median", "linear stacker", "ensemble"]
+    merged = ["arithmetic", "median", "tuned mean", "linear stacker", "ensemble"]
+    assert list(report.index[3:]) == merged
     assert report.r2["ensemble"] == pytest.approx(ensemble.score(X, y))
     error = metrics.mean_absolute_error(y, ensemble.predict_members(X)[:, 1])
     assert report.mean_absolute_error["member1"] == pytest.approx(error)
@@ -200,7 +201,7 @@ def test_refusals():
     for arguments, options, message in [
         ((table,), {}, r"compare\(table, y\)"),
         ((table, y[1:]), {}, "rows"),
-        ((table, y + 0.5), {}, "continuous"),
+        ((table, y + 0.5), {}, "y has 1 target"),
         ((features, y), {}, "probabilities"),
         ((table, y), {"cv": 1}, "cv=1"),
         ((table, y), {"groups": y}, "3 groups"),
@@ -222,8 +223,9 @@ def test_a_dict_of_members():
     frames = {name: pd.DataFrame(block, columns=labels) for name, block in members.items()}
     frames["b"] = frames["b"].iloc[:, ::-1]
     assert reference(y, table[:, 1]) == scores(compare(frames, labels[y], combiners=[]), "b")
-    with pytest.raises(ValueError, match="different indexes"):
-        compare({**frames, "b": frames["b"][::-1]}, labels[y])
+    frames = {name: frame.rename(lambda row: row + 1000) for name, frame in frames.items()}
+    report = compare({**frames, "b": frames["b"][::-1]}, labels[y], combiners=[])
+    assert reference(y, table[:, 1]) == scores(report, "b")
     coarse = {"b": table[:, 1], "c": table[:, 0] @ [[1, 0], [1, 0], [0, 1]]}
     cost = {"c": [[0, 0, 1], [1, 1, 0]], "b": None}
     for each in (cost, [None, cost["c"]]):

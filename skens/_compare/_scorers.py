@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.metrics import get_scorer
@@ -20,7 +20,7 @@ Scorings: TypeAlias = Scoring | Sequence[Scoring] | Mapping[str, Scoring]
 def read_scorers(scoring: Scorings) -> dict[str, Callable[..., float]]:
     """The scorers by the names of their columns."""
     if not isinstance(scoring, Mapping):
-        listed = scoring if isinstance(scoring, list | tuple) else [scoring]
+        listed: Any = scoring if isinstance(scoring, list | tuple) else [scoring]
         scoring = {
             getattr(each, "__name__", str(each)): each for each in listed if each is not None
         }

@@ -68,6 +68,8 @@ class Trainer:
             For each job that will follow: its number of epochs, or None if it is like these.
         """
         self._n_calls += 1
+        if not jobs:
+            return []
         folder = self.folder
         if folder is not None:
             folder = folder._replace(prefix=f"{folder.prefix}{self._n_calls}-")

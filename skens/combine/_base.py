@@ -230,8 +230,9 @@ class BaseCombiner(ClassifierMixin, TransformerMixin, BaseEstimator, ABC):
         self, X: MatrixLike | torch.Tensor, y: MatrixLike, sample_weight: ArrayLike | None = None
     ) -> float:
         """The accuracy. For multi-label `y` it is subset accuracy, with named columns aligned."""
-        read_targets(y, sample_weight, len(self._read(X).values), self)
+        n_rows = len(self._read(X).values)
         y, sample_weight = in_order_of(X, y), in_order_of(X, sample_weight, "sample_weight")
+        read_targets(y, sample_weight, n_rows, self)
         names, classes = list(getattr(y, "columns", ())), list(getattr(self, "classes_", ()))
         if len(names) == len(classes) > 1 and not _labels.missing(classes, names):
             y = np.asarray(y)[:, _labels.positions(classes, names)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ class Decoding(NamedTuple):
         check_fits(8 * count * int(np.prod(values.shape)), None, "The votes", "Give fewer rows.")
         members = _member_names(table.names)
         names = members and [(name, label) for name in members for label in self.labels.tolist()]
-        return Table(_decoded(values, self.kind, count, None), names or None, count)  # type: ignore[arg-type]
+        return Table(_decoded(values, self.kind, count, None), names or None, count)
 
     def to_module(self, combiner: BaseEstimator) -> torch.nn.Module:
         """`decode` for a tensor."""
@@ -152,6 +153,9 @@ def find_decoding(combiner: BaseEstimator, X: Any, y_true: Targets | None) -> De
             "negative and the positive one in classes=, or leave input_type out."
         )
     table = as_table(X, combiner)
+    _layout.check_no_id_column(table.names)
+    if classes is None and len(known) == 2:
+        _check_named_class(table.names or [], *known)
     if y_true is not None and len(y_true.values) == len(table.values):
         _check_no_target_column(table, y_true.values == known[-1])
     return Decoding(kind, as_labels("classes", known if len(known) == 2 else [0, 1]))
@@ -195,6 +199,28 @@ def _of_logits(combiner: BaseEstimator, X: Any, n_classes: int) -> Decoding:
     if any(len(member.columns) == 1 for member in members):
         raise ValueError("A member has one column of logits. Set input_type='binary_logits'.")
     return Decoding("logits", columns=[member.columns for member in members])
+
+
+def _check_named_class(names: list[Hashable], first: Hashable, second: Hashable) -> None:
+    """Refuse columns that are named after the first class, since they are read as the second."""
+
+    def words(text: Hashable) -> set[str]:
+        return set(re.findall(r"[^\W_]+", str(text).casefold()))
+
+    def names_first(name: Hashable) -> bool:
+        own = name[-1] if isinstance(name, tuple) else name
+        if not isinstance(first, str):  # a number in a flat name more likely counts the members
+            return isinstance(name, tuple) and isinstance(own, str) and str(first) in words(own)
+        named = [label for label in (first, second) if words(label) <= words(own)]
+        return bool(named) and max(named[::-1], key=lambda label: len(words(label))) == first
+
+    if odd := list(filter(names_first, names)):
+        order = np.array([second, first]).tolist()
+        raise ValueError(
+            f"The columns {preview(odd)} of X are named after {order[1]!r}, but a single column is "
+            f"read as the probability of the second class. Set classes={order} if all columns are "
+            f"for {order[1]!r}, or classes={order[::-1]} if they are for {order[0]!r}."
+        )
 
 
 def _check_no_target_column(table: Table, positive: np.ndarray) -> None:

@@ -10,10 +10,11 @@ import numpy as np
 from skens._utils._checks import preview
 from skens._utils._quantiles import check_levels, to_levels, to_mean
 from skens._utils._typing import ArrayLike
+from skens.combine._layout import check_no_id_column
 from skens.combine._table import Table
 from skens.transport._arrays import as_float, to_numpy
 
-_HINT = "Name the columns (member, level) as `pivot` does, or member__level"
+_HINT = "Name the columns (member, level) as `pivot` does, or member__level, as in a__0.05"
 
 
 class ForecastLayout(NamedTuple):
@@ -34,6 +35,7 @@ class ForecastLayout(NamedTuple):
 
 def read_layout(table: Table, levels: ArrayLike | None, n_targets: int) -> ForecastLayout:
     """The layout, from the column names, or else from `levels` or the number of targets."""
+    check_no_id_column(table.names)
     pairs = None if table.names is None else name_pairs(table.names)
     if pairs is None:
         return _unnamed(table, levels, n_targets)
@@ -66,7 +68,7 @@ def name_pairs(names: Sequence[Hashable]) -> list[tuple[Hashable, Hashable]] | N
             raise ValueError(f"The columns of X have {len(parts)} levels of names. {_HINT}.")
         are_numbers = [any(_as_number(each) is not None for each in part) for part in parts]
         if len(parts) < 2 or not any(are_numbers):
-            if len(parts) == 2 and len(set(parts[0])) > 1:
+            if len(parts) == 2 and 1 < len(set(parts[0])) < len(names):
                 raise ValueError(f"The columns {preview(names)} of X have no levels. {_HINT}.")
             return None
         return list(zip(*(parts if are_numbers[1] else parts[::-1]), strict=True))
@@ -129,7 +131,8 @@ def _unnamed(table: Table, levels: ArrayLike | None, n_targets: int) -> Forecast
                 f"X has {width} columns in blocks of {size}, and y has {n_targets} target(s). For "
                 "quantiles, set levels; for several targets, give y and a column for each."
             )
-        names = [n[-1] if isinstance(n, tuple) else n for n in table.names or ()]
+        parts = zip(*(n if isinstance(n, tuple) else (n,) for n in table.names or ()), strict=True)
+        names = list(max(parts, key=lambda part: len(set(part)), default=()))
         if len(set(names)) < len(names):
             raise ValueError(f"Some of the columns {preview(names)} of X repeat. {_HINT}.")
         columns = list(np.arange(width).reshape(-1, size))

@@ -259,6 +259,7 @@ class RegressionCombiner(RegressorMixin, TransformerMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         tags.target_tags.required = bool(self.tune)
+        tags.target_tags.multi_output = True
         tags.regressor_tags.poor_score = True  # on raw features, which it is not made for
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

@@ -48,7 +48,7 @@ def known_targets(cover: Array) -> Array:
 
 def check_connected(combiner: BaseEstimator, covers: Sequence[np.ndarray]) -> None:
     """Refuse members whose labels fall into sets that no member compares with each other."""
-    used = np.flatnonzero(combiner.weights_)
+    used = np.flatnonzero(combiner.weights_).tolist()
     known = np.array([known_targets(covers[index]) for index in used], dtype=np.float32)
     count, parts = connected_components(known @ known.T > 0)
     if count > 1:

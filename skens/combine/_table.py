@@ -141,10 +141,12 @@ def with_dropped_members(combiner: BaseEstimator, table: Table) -> Table:
     for index in np.flatnonzero(combiner.weights_ == 0):
         columns = [index] if one_each else combiner._columns[index]
         kept[columns] = any(fitted[column] in given for column in columns)
-    if names != [name for name, is_kept in zip(fitted, kept, strict=True) if is_kept]:
+    wanted = [name for name, is_kept in zip(fitted, kept, strict=True) if is_kept]
+    if names != wanted and not (given == set(wanted) and len(given) == len(names) == len(wanted)):
         return table
     values = np.full((len(table.values), len(fitted)), np.nan, as_float(table.values[:0]).dtype)
-    values[:, kept] = table.values
+    place = {name: column for column, name in enumerate(fitted)}
+    values[:, kept if names == wanted else [place[name] for name in names]] = table.values
     return Table(values, fitted, None)
 
 

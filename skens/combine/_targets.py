@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
-from skens._utils._checks import check_row_weights
+from skens._utils._checks import check_row_weights, preview
 from skens._utils._typing import Array, ArrayLike
 from skens._utils._warnings import warn
 from skens.combine import _labels
@@ -162,9 +162,19 @@ def in_order_of(X: object, other: T, name: str = "y") -> T:
             )
     elif same:
         return other.loc[rows]  # type: ignore[attr-defined]
-    elif len(rows) == len(own) and rows.isin(own).any():
+    elif len(rows) != len(own):
+        raise ValueError(
+            f"{name} has {len(own)} rows with the ids {preview(own)}, and the table {len(rows)} "
+            f"rows with the ids {preview(rows)}. Give all files the same ids, of one type."
+        )
+    elif rows.isin(own).any():
         raise ValueError(
             f"{name} shares only a part of its index with the other rows, or repeats some. Give "
             f"both the same ids; or {name}.to_numpy(), if the positions are right."
+        )
+    else:
+        warn(
+            f"{name} has the ids {preview(own)}, and the table {preview(rows)}, so rows are "
+            f"matched by position. Give both the same ids, of one type; or {name}.to_numpy()."
         )
     return other

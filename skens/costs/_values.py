@@ -33,8 +33,8 @@ def from_values(
     Parameters
     ----------
     values : list of labels, or dict or Series from label to number
-        The member's labels. In a list, a number is its own value, a `pandas.Interval` has that of
-        its middle, and text labels are evenly spaced in the given order.
+        The member's labels. In a list, a number is its own value, also as text, and a
+        `pandas.Interval` has that of its middle. Other text is evenly spaced in the given order.
     target_values : the same, optional
         The targets, if they are not the member's labels.
     power : float, default=2
@@ -76,8 +76,11 @@ def _read(name: str, given: Any) -> _Scale:
     labels = as_labels(name, list(given.keys()) if is_mapping else given)
     items = [value for _, value in given.items()] if is_mapping else labels.tolist()
     if not is_mapping and all(isinstance(item, str) for item in items):
-        check_ordered(name, given)
-        return _Scale(labels, np.arange(len(items), dtype=np.float64), True)
+        spelt = pd.to_numeric(items, errors="coerce")  # as in the header of a file
+        if not np.isfinite(spelt).all():
+            check_ordered(name, given)
+            return _Scale(labels, np.arange(len(items), dtype=np.float64), True)
+        items = spelt.tolist()
     numbers = [item.mid if isinstance(item, pd.Interval) else item for item in items]
     if not (all(map(is_number, numbers)) and np.isfinite(numbers).all()):
         raise ValueError(

@@ -54,9 +54,9 @@ class Conformal(NamedTuple):
             )
         raise ValueError(
             f"{what} needs rows that the members did not train on, and this "
-            f"{type(ensemble).__name__} has none. Set cv=5 and call fit. Members that use built-in "
-            "early stopping, or bagging without groups, need no cv. After partial_fit, Ctrl-C or a "
-            "warm start on other rows, earlier errors no longer apply."
+            f"{type(ensemble).__name__} has none. Set cv=5 and call fit. Bagging without groups "
+            "needs no cv, and nor do the default nets from 100 rows on. After partial_fit, Ctrl-C "
+            "or a warm start on other rows, earlier errors no longer apply."
         )
 
     def check_enough(self, tail: float, argument: str) -> None:

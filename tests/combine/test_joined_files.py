@@ -49,9 +49,19 @@ def test_affixed_names_in_two_orders_need_no_y():
     ],
 )
 def test_y_with_the_same_ids_in_another_order(call):
-    call(Y)
-    with pytest.warns(UserWarning, match=r"another order.*y\.loc"):
-        call(Y[::-1])
+    def outcome(y):
+        result = call(y)
+        return (
+            result.transform(TABLE)
+            if hasattr(result, "fit")
+            else getattr(result, "log_loss", result)
+        )
+
+    assert_allclose(outcome(Y[::-1]), outcome(Y))
+    with pytest.warns(UserWarning, match="matched by position"):
+        call(Y.rename(lambda row: f"row {row}"))
+    with pytest.raises(ValueError, match="the same ids"):
+        call(Y[1:])
 
 
 def test_members_on_the_first_axis():
@@ -76,3 +86,50 @@ def test_a_cost_that_is_for_another_member():
     cost = from_mapping({"animal": ["cat", "dog"], "vehicle": ["truck", "van"]})
     with pytest.raises(ValueError, match="as a dict by member name"):
         WassersteinCombiner(cost=cost).fit(TABLE)
+
+
+def one_column_each(name):
+    return pd.concat({"a": A[["cat"]], "b": B[["cat"]]}, axis=1).rename(columns={"cat": name})
+
+
+@pytest.mark.parametrize("name", ["churn", "prob_churn", "Churn proba"])
+@pytest.mark.parametrize("other", ["stay", "no churn"])
+def test_a_binary_column_that_is_named_after_the_first_class(name, other):
+    y, table = Y.eq("cat").map({True: "churn", False: other}), one_column_each(name)
+    with pytest.raises(ValueError, match=rf"Set classes=\['{other}', 'churn'\]"):
+        ArithmeticCombiner().fit(table, y)
+    assert ArithmeticCombiner(classes=[other, "churn"]).fit(table, y).score(table, y) > 0.8
+    table = 1 - one_column_each(other)
+    assert ArithmeticCombiner().fit(table, y).score(table, y) > 0.8
+
+
+def test_regressors_files_with_one_column_each():
+    table = one_column_each("prediction")
+    combiner = skens.RegressionCombiner().fit(table)
+    assert combiner.member_names_ == ["a", "b"]
+    assert_allclose(combiner.predict(table), table.mean(axis=1))
+
+
+@pytest.mark.parametrize("combiner", [skens.RegressionCombiner(), ArithmeticCombiner()])
+@pytest.mark.parametrize("name", ["id", "Unnamed: 0", "fold"])
+def test_an_id_among_members_with_one_column_each(combiner, name):
+    table = one_column_each("prediction")
+    for each in (table, table.droplevel(1, axis=1)):
+        with pytest.raises(ValueError, match=f"{name}.*look like an id"):
+            combiner.fit(
+                each.rename_axis(name).reset_index().set_axis(IDS), Y.eq("cat").astype(int)
+            )
+
+
+def test_the_chosen_members_in_another_order():
+    table = pd.concat({"a": A, "dropped": A, "b": B}, axis=1)
+    combiner = ArithmeticCombiner(weights=[1, 0, 3]).fit(table)
+    assert_allclose(combiner.transform(table[["b", "a"]]), combiner.transform(table))
+
+
+def test_ratings_that_a_files_header_spells_as_text():
+    found, expected = (
+        skens.costs.from_values(stars, range(1, 11)).to_frame()
+        for stars in (list("54321"), [5, 4, 3, 2, 1])
+    )
+    assert_allclose(found, expected)

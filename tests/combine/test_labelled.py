@@ -165,7 +165,8 @@ def test_a_forgotten_cost_or_a_misspelt_label_is_refused(Combiner, named):
     misspelt = pd.concat({"a": named["b"], "b": named["b"].rename(columns={"cat": "Cat"})}, axis=1)
     with pytest.raises(ValueError, match="only in case"):
         Combiner().fit(misspelt)
-    assert len(Combiner(classes=[*FRAME.index, *FRAME]).fit(named).classes_) == 6
+    combiner = Combiner(classes=[*FRAME.index, *FRAME], missing_labels="impossible")
+    assert len(combiner.fit(named).classes_) == 6
 
 
 def test_token_ids_need_not_cover_the_kernel(proba):

@@ -50,7 +50,7 @@ def test_every_form_of_a_table_gives_the_same_result(Combiner, proba, table, for
 def test_names_give_the_labels_without_y():
     columns = ["a__10", "a__9", "b__9", "b__2"]
     X = pd.DataFrame([[0.8, 0.2, 0.4, 0.6]], columns=columns)
-    combiner = ArithmeticCombiner().fit(X)
+    combiner = ArithmeticCombiner(missing_labels="impossible").fit(X)
     assert combiner.classes_.tolist() == [2, 9, 10]
     assert_allclose(combiner.transform(X), [[0.3, 0.3, 0.4]])
 

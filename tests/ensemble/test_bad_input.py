@@ -75,6 +75,10 @@ BAD = {
     "torch_load_kwargs": [3],
     "distribution": ["gaussian"],
     "scale_target": ["yes"],
+    "early_stopping": ["yes"],
+    "max_bins": [-1, 2.5],
+    "scale_penalty": [-1, "high"],
+    "levels": [[0.5, 2], "all"],
 }
 
 
@@ -227,7 +231,7 @@ def test_an_id_or_the_target_left_in_a_table(blobs, name):
 def test_labels_that_differ_only_in_case_or_spaces(blobs):
     X, y = blobs
     small(NetClassifier).fit(X, np.array(["a", "A", "b"])[y])
-    with pytest.warns(UserWarning, match="both 'STAY ' and 'stay'"):
+    with pytest.warns(UserWarning, match="'STAY ' and 'stay' differ only in case"):
         small(NetClassifier).fit(X, np.array(["stay", "STAY ", "go"])[y])
 
 

@@ -376,7 +376,8 @@ def test_with_shared_batches_a_members_draw_is_its_sample_weight(blobs):
 def test_the_members_of_each_fold_share_its_batches(blobs):
     dataset = Rows(*blobs)
     fit(dataset, blobs[1], count=3, cv=2, refit=False, share_batches=True, vectorize=True)
-    assert np.median(np.bincount(dataset.read)) == 2 + 3  # two epochs, and three predictions
+    # Two epochs, and each member's predictions for the table and for the calibration.
+    assert np.median(np.bincount(dataset.read)) == 2 + 3 + 3
 
 
 class Stop(Callback):

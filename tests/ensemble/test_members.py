@@ -103,7 +103,8 @@ def test_frozen_members_are_used_as_they_are(named):
     ensemble = VotingClassifier(
         [("some", FrozenEstimator(some)), ("all", LogisticRegression())], cv=3
     )
-    table = ensemble.fit_transform(X, y)
+    with pytest.warns(UserWarning, match="missing_labels"):
+        table = ensemble.fit_transform(X, y)
     assert ensemble.estimators_[0].estimator is some
     assert_allclose(table[:, :2], some.predict_proba(X))
     assert_allclose(

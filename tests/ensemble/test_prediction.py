@@ -267,6 +267,7 @@ def test_any_form_of_output(blobs, net):
         assert_allclose(ensemble.transform(rows), looped.transform(rows), atol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:The members .* give NaN")
 @pytest.mark.parametrize("n_outputs", [3, 1])
 def test_the_mean_that_a_stack_takes_is_the_combiners(blobs, n_outputs):
     X, y = blobs

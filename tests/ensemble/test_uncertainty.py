@@ -28,7 +28,7 @@ from skens import (
     WassersteinCombiner,
 )
 from skens.costs import from_mapping
-from skens.ensemble import _base, _uncertainty
+from skens.ensemble import _base, _distributions
 from skens.nets import SoftTree
 from tests.helpers import CLASSIFIERS, ENSEMBLES, REGRESSORS, Net64, weights_of
 
@@ -48,11 +48,13 @@ def normal(*module, **options):
     return NetRegressor(*module, **{"distribution": "normal", "max_epochs": 4, **options})
 
 
-def check_variances(ensemble, X, nets):
+def check_variances(ensemble, X, nets, calibrated=False):
     means, stds = np.stack([net.predict(X, return_std=True) for net in nets], axis=1)
     parts, (mean, std) = ensemble.predict_uncertainty(X), ensemble.predict(X, return_std=True)
-    assert_allclose(parts.aleatoric, (stds**2).mean(axis=0))
-    assert_allclose(parts.epistemic, means.var(axis=0), atol=1e-12)
+    noise, spread = (stds**2).mean(axis=0), means.var(axis=0)
+    factor = (parts.aleatoric / noise)[0] if calibrated else 1  # one for each target
+    assert_allclose(parts.aleatoric, factor * noise)
+    assert_allclose(parts.epistemic, spread, atol=1e-12)
     assert_array_equal(parts.total, parts.aleatoric + parts.epistemic)
     assert_allclose(mean, ensemble.predict(X), atol=1e-12)
     assert_allclose(mean, means.mean(axis=0), atol=1e-12)
@@ -99,7 +101,7 @@ def test_variances_under_each_strategy(cls, plane):
     X, y = plane
     ensemble = cls(normal(), 2, random_state=0).fit(X, np.column_stack([y, 5 - 100 * y]))
     assert ensemble.predict_members(X).shape == (120, 2, 2)
-    check_variances(ensemble, X, ensemble.estimators_)
+    check_variances(ensemble, X, ensemble.estimators_, calibrated=cls is skens.BaggingRegressor)
 
 
 @pytest.mark.parametrize("cls", [c for c in REGRESSORS if c not in alone(REGRESSORS)])
@@ -134,14 +136,14 @@ def test_stacked_equals_one_by_one(cls, plane, monkeypatch):
     for one, other in zip(stacked.estimators_, looped.estimators_, strict=True):
         assert_allclose(weights_of(one), weights_of(other), atol=1e-8)
     expected = looped.predict(X, return_std=True)
-    monkeypatch.delattr(_uncertainty, "predict_moments")  # by which a member would run alone
+    monkeypatch.delattr(_distributions, "predict_moments")  # by which a member would run alone
     assert_allclose(stacked.predict(X, return_std=True), expected, rtol=1e-6, atol=1e-8)
 
 
 def test_each_network_of_the_folds_counts(plane, blobs):
     options = {"n_estimators": 2, "cv": 2, "refit": False}
     ensemble = VotingRegressor(normal(SoftTree), **options).fit(*plane)
-    check_variances(ensemble, plane[0], ensemble.estimators_)
+    check_variances(ensemble, plane[0], ensemble.estimators_, calibrated=True)
     combiner = ArithmeticCombiner(weights=[3, 1])
     ensemble = VotingClassifier(GaussianNB(), combiner=combiner, **options).fit(*blobs)
     proba = [each.predict_proba(blobs[0]) for each in ensemble.estimators_]

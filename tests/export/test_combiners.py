@@ -108,8 +108,8 @@ def test_solver_settings(name):
     X = table(sizes)
     combiner = WassersteinCombiner(**settings).fit(X)
     module, expected = check_eager(combiner, X), combiner.predict_proba(X)
-    # Rounding grows by reg_m / reg, which is up to 1e8 here.
-    assert_close(module(torch.tensor(X)), expected, 1e-7)
+    # Rounding grows by reg_m / reg, which is 1e8 for the nearly balanced problem.
+    assert_close(module(torch.tensor(X)), expected, 1e-7 if name == "nearly balanced" else 1e-8)
     given = tensors(X).requires_grad_()
     found = module.float()(given)
     assert_close(found, expected, 1e-3)

@@ -116,6 +116,7 @@ def without_sklearn():
         "folds": (voting(combiner=WassersteinCombiner(cost=cost), cv=2, refit=False), "classes"),
         "arithmetic": (skens.ArithmeticCombiner(weights=[1, 3]), "table"),
         "geometric": (skens.GeometricCombiner(tune=True), "table"),
+        "forecasts": (skens.RegressionCombiner(tune=True), "values"),
         "majority": (skens.MajorityCombiner(), "named table"),
         "frame cost": (WassersteinCombiner(cost={"p": cost, "q": 2 * cost}), "named table"),
         "built cost": (
@@ -151,9 +152,15 @@ def with_sklearn():
     ]
     grid = {"wassersteincombiner": [skens.ArithmeticCombiner(), WassersteinCombiner()]}
     draws = {"reg": stats.loguniform(0.1, 1)}
+    rates, search = {"lr": [0.01, 0.1]}, {"cv": 2, "random_state": 0}
     pipe = make_pipeline(columns, voting(), WassersteinCombiner())
     return {
         **{cls.__name__: _strategy(cls) for cls in ENSEMBLES if "Stacking" in cls.__name__},
+        "class search": (skens.HyperEnsembleClassifier(net(), rates, **search), "classes"),
+        "value search": (
+            skens.HyperEnsembleRegressor(net(NetRegressor), rates, **search),
+            "values",
+        ),
         "mixed members": (VotingClassifier(members, random_state=0), "classes"),
         "grid search": (
             GridSearchCV(
