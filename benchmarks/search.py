@@ -93,6 +93,7 @@ def plot(results, path):
     axes.set(xscale="log", xlabel=f"CPU time relative to {BASELINE}")
     axes.set(ylabel="Relative error: median and quartiles", title="Raw tables (lower is better)")
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("{x:g}")
     axes.legend(frameon=False, fontsize="small")
     figure.savefig(path, dpi=110)
 
