@@ -89,11 +89,11 @@ def per_member(name: str, given: Relations, members: Sequence[Member]) -> list[M
 def check_axes(name: str, members: Sequence[Member]) -> None:
     """Refuse a cost or kernel whose labels are missing, repeated or left in a column."""
     for matrix in distinct([member.matrix for member in members]):
+        if is_frame(matrix):
+            check_frame(name, matrix)
         if axes := axes_of(matrix):
             _labels.check_distinct(axes[0], f"the index of {name}")
             _labels.check_distinct(axes[1], f"the columns of {name}")
-        if is_frame(matrix):
-            check_frame(name, matrix)
 
 
 def _by_key(name: str, given: Mapping[Hashable, T], known: Labels, what: str) -> dict[str, T]:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array
@@ -14,7 +15,7 @@ from skens._utils._checks import preview
 from skens._utils._typing import Array, Device
 from skens._utils._warnings import warn
 from skens.combine._layout import LAYOUT_HINT, SUM_TOLERANCE, percent_hint, title
-from skens.costs._names import file_hint, is_frame, not_numeric
+from skens.costs._names import check_no_empty_column, file_hint, is_frame, not_numeric
 from skens.transport._arrays import as_float, as_type, backend_of, to_numpy, to_one_type, to_tensor
 from skens.transport._inputs import as_numbers
 
@@ -111,6 +112,8 @@ def as_table(X: Any, estimator: BaseEstimator) -> Table:
         )
     if is_frame(X) and not X.shape[1]:
         raise ValueError(f"X has no columns. Give the members' predictions.{file_hint(X)}")
+    if isinstance(X, pd.DataFrame):
+        check_no_empty_column("X", X)
     if isinstance(X, np.ma.MaskedArray):
         X = np.where(np.ma.getmaskarray(X), np.nan, X.data)
     given = X
@@ -254,7 +257,9 @@ class Reader(NamedTuple):
         if not totals.all():
             raise ValueError(
                 f"On row {start + np.argmin(totals)} of X, every member with a weight above zero "
-                "abstains (is all NaN). Drop the row, or give it one member's probabilities."
+                "abstains (is all NaN). Drop the row, or give it one member's probabilities. A "
+                "join leaves such rows for a file's empty lines, or if it was read with the wrong "
+                "separator."
             )
         return weights / totals
 

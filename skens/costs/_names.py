@@ -68,7 +68,9 @@ def file_hint(frame: pd.DataFrame) -> str:
                 f" The header is one field, so the file seems to need read_csv(..., sep={sep!r})."
             )
     unnamed = sum("Unnamed: " in name for name in names)
-    if unnamed >= max(2, frame.shape[1] - 1) or (frame.shape[1] == 1 < frame.index.nlevels):
+    if unnamed >= max(2, len(not_numeric(frame)) - 1) or (
+        frame.shape[1] == 1 < frame.index.nlevels
+    ):
         return " If a title stands above the header, skip it with read_csv(..., skiprows=1)."
     if any(re.fullmatch(r"-?\d*,\d+(e-?\d+)?", cell, re.IGNORECASE) for cell in cells):
         return " The numbers have decimal commas; read them with read_csv(..., decimal=',')."
@@ -77,10 +79,26 @@ def file_hint(frame: pd.DataFrame) -> str:
     return ""
 
 
+def check_no_empty_column(name: str, frame: pd.DataFrame) -> None:
+    """Reject the column that a separator at the end of each line leaves."""
+    for place, column in enumerate(frame.columns):
+        if "Unnamed: " in str(column) and frame.iloc[:, place].isna().all():
+            raise ValueError(
+                f"The column {column!r} of {name} is empty, as a separator at the end of each line "
+                "leaves it. Drop it, with frame.dropna(axis=1, how='all')."
+            )
+
+
 def check_frame(name: str, frame: pd.DataFrame) -> None:
     """Reject a DataFrame that has row labels or ids in a column instead of its index."""
     if not frame.shape[1]:
         raise ValueError(f"{name} has no columns. Give it one for each target.{file_hint(frame)}")
+    if any(map(is_missing, frame.index)):
+        raise ValueError(
+            f"There is a missing label in the index of {name}. Give each row a label, and drop "
+            f"empty rows.{file_hint(frame)}"
+        )
+    check_no_empty_column(name, frame)
     # read_csv turns the second of two equal names into "name.1".
     names = set(map(str, frame.columns))
     repeated = [

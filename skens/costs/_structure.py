@@ -274,8 +274,15 @@ def _paths_in(frame: pd.DataFrame) -> np.ndarray:
             f"tree has the columns {preview(frame.columns)}. Drop a column of row numbers, and "
             "skip a title above the header with read_csv(..., skiprows=1)."
         )
-    if len(names) == 2 and _PARENT.search(names[1]) and not _PARENT.search(names[0]):
-        return paths[:, ::-1]
+    while len(names) > 1 and blank[:, -1].all():  # as a separator at the end of each line leaves
+        paths, blank, names = paths[:, :-1], blank[:, :-1], names[:-1]
+    if len(names) > 1 and _PARENT.search(names[1]) and not _PARENT.search(names[0]):
+        if len(names) == 2:
+            return paths[:, ::-1]
+        warn(
+            f"The columns {preview(frame.columns)} of tree are read as levels, from the root to "
+            "the leaves. If the first two are a child and its parent, give only those."
+        )
     if len(names) == 2 and "parent" in names[0]:  # where a root has none
         roots = set(paths[blank[:, 0], 1]) & set(paths[:, 0])
         blank[[node in roots for node in paths[:, 1]]] = False

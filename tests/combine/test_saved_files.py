@@ -150,6 +150,18 @@ def test_a_misread_file_names_the_cause(change, options, cause):
         ArithmeticCombiner(cost=csv(change(COST), **options)).fit(csv(FILE, index_col=0))
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("l,x,y,\nx,0,1,\ny,1,0,\n", "is empty"), ("Costs,,\n,,\nl,x,y\nx,0,1\ny,1,0", "skiprows=1")],
+)
+def test_an_empty_column_or_a_title_in_a_cost_or_a_joined_file(text, cause):
+    good, bad = (csv(each, index_col=0) for each in ("l,x,y\nx,0,1\ny,1,0", text))
+    with pytest.raises(ValueError, match=cause):
+        ArithmeticCombiner(cost=bad).fit(good)
+    with pytest.raises(ValueError, match=cause):
+        ArithmeticCombiner().fit(pd.concat({"a": bad, "b": good}, axis=1))
+
+
 def test_labels_that_look_alike():
     forms = {form: unicodedata.normalize(form, "café") for form in ("NFC", "NFD")}
     table = pd.concat({k: pd.DataFrame({v: [0.8], "tea": 0.2}) for k, v in forms.items()}, axis=1)
@@ -176,6 +188,7 @@ TREE = "group,name\nanimal,cat\nanimal,dog\nvehicle,van\n"
         "Name,Parent\nanimal,\nvehicle,\ncat,animal\ndog,animal\nvan,vehicle\n",
         "parent,child\n,animal\nanimal,cat\nanimal,dog\nvehicle,van\n",
         TREE + ",\n , \n",
+        "child,parent,\ncat,animal,\ndog,animal,\nvan,vehicle,\n",
     ],
 )
 def test_a_hierarchy_file_in_another_form(text):
@@ -194,6 +207,7 @@ def test_a_hierarchy_file_in_another_form(text):
         ("name,kind\ncat,animal\ndog,animal\nvan,vehicle\n", "upside down"),
         (TREE.replace(",", ";"), "sep=';'"),
         ("My tree,\n" + TREE, "skiprows=1"),
+        ("child,parent,remark\ncat,animal,new\nvan,vehicle,old\n", "give only those"),
     ],
 )
 def test_a_doubtful_hierarchy_file_names_the_cause(text, cause):
