@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABCMeta
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -14,7 +13,7 @@ from sklearn.base import BaseEstimator, TransformerMixin, is_classifier, is_regr
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Bunch, Tags, get_tags
 
-from skens._data._data import Data, read_data
+from skens._data._data import Data
 from skens._data._inputs import Inputs
 from skens._data._loaders import is_streamed, piece_by_piece
 from skens._export import to_torch
@@ -47,8 +46,15 @@ from skens.ensemble._final_step import (
     fit_final_step,
     prepare_final_step,
 )
+from skens.ensemble._fit_steps import (
+    FitArguments,
+    check_same_problem,
+    check_warm_start,
+    read_arguments,
+    record_fallback,
+    warm_start_copy,
+)
 from skens.ensemble._folds import CVLike, choose_folds
-from skens.ensemble._frozen import placeholder_targets
 from skens.ensemble._hashing import with_tensors_by_value
 from skens.ensemble._held_out import of_folds
 from skens.ensemble._interrupts import keep_trained_members
@@ -59,7 +65,6 @@ from skens.ensemble._templates import (
     DEFAULT_COUNT,
     EstimatorLike,
     Template,
-    declared_classes,
     is_member_list,
     listed_members,
     other_estimators,
@@ -71,7 +76,6 @@ from skens.nets._modules import is_builtin
 from skens.nets._predict import check_predict_dtype
 
 Self = TypeVar("Self", bound="BaseEnsemble")
-FitArguments = tuple[InputLike, ArrayLike | None, ArrayLike | None, ArrayLike | None]
 
 _CHUNK_VALUES = 2**20  # the number of member outputs in float64 that prediction holds at a time
 _MIN_CHUNK_ROWS = 1024
@@ -243,7 +247,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         self
         """
         with interruptible():
-            self._fit((X, y, sample_weight, groups), _warm_start_copy(self))
+            self._fit((X, y, sample_weight, groups), warm_start_copy(self))
         return self
 
     def fit_transform(
@@ -258,7 +262,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         With `cv`, each row's predictions come from networks that were not trained on it.
         """
         with interruptible():
-            table = self._fit((X, y, sample_weight, groups), _warm_start_copy(self))
+            table = self._fit((X, y, sample_weight, groups), warm_start_copy(self))
         if table is None or self.cv is None:
             return self._in_chunks(self._aggregation().transform, X)
         return table
@@ -283,12 +287,12 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         except KeyboardInterrupt as interrupt:
             if not fit.trainer.results or (note := keep_trained_members(self, fit)) is None:
                 raise
-            _record_fallback(self, fit)
+            record_fallback(self, fit)
             raise PartlyFitted(
                 f"The fit was interrupted. The ensemble can predict, but is only partly trained, "
                 f"and has {len(self._names)} of its {len(templates)} members.{note}"
             ) from interrupt
-        _record_fallback(self, fit)
+        record_fallback(self, fit)
         return table
 
     def _begin_fit(
@@ -301,14 +305,14 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         partial: bool = False,
     ) -> tuple[Data, Folder | None]:
         """Read the data, set what is known before training, and open the checkpoints."""
-        data = _read_data(self, arguments, getattr(earlier, "classes_", classes), templates)
+        data = read_arguments(self, arguments, getattr(earlier, "classes_", classes), templates)
         if earlier is None:
             first, state = templates[0], self.random_state
             if state is None and not first.listed:
                 state = getattr(first.estimator, "random_state", None)
             (self._seed,) = draw_seeds(state, 1)
         else:
-            _check_warm_start(earlier, templates, data)
+            check_warm_start(earlier, templates, data)
         warn_of_settings(templates, self)
         forget(self)
         nets = [each.estimator for each in templates if isinstance(each.estimator, BaseNet)]
@@ -397,8 +401,8 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
                 "estimator or n_estimators has changed since fit, but partial_fit trains the "
                 "existing members. Set them back, or call fit."
             )
-        data = _read_data(self, arguments, getattr(self, "classes_", None), templates)
-        _check_same_problem(self, data)
+        data = read_arguments(self, arguments, getattr(self, "classes_", None), templates)
+        check_same_problem(self, data)
         if not self._has_only_seen(data):
             self._y_digest = None
         fit, fitted = FitContext(self, templates, data, partial=True), Members(self).by_fold()
@@ -416,7 +420,7 @@ class BaseEnsemble(TransformerMixin, BaseEstimator, metaclass=_EnsembleMeta):
         for name in [name for name in vars(self) if name.startswith("oof_")]:
             delattr(self, name)  # the members have changed, and may have seen those rows
         self._conformal = None
-        _record_fallback(self, fit)
+        record_fallback(self, fit)
 
     # Prediction.
 
@@ -578,60 +582,3 @@ def _allows_nan(given: EstimatorLike) -> bool:
 
 def _is_small_and_finite(X: np.ndarray) -> bool:
     return X.dtype.kind in "iuf" and 0 < X.size <= _SMALL_ARRAY_SIZE and bool(np.isfinite(X).all())
-
-
-def _warm_start_copy(ensemble: BaseEnsemble) -> BaseEnsemble | None:
-    """A shallow copy that keeps the fitted state through `fit`, if this is a warm start."""
-    warm = ensemble.warm_start is True and hasattr(ensemble, "estimators_")
-    return copy.copy(ensemble) if warm else None
-
-
-def _read_data(
-    ensemble: BaseEnsemble,
-    arguments: FitArguments,
-    classes: ArrayLike | None,
-    templates: list[Template],
-) -> Data:
-    classify, owner = is_classifier(ensemble), type(ensemble).__name__
-    X, y, *rest = arguments
-    if y is None and (placeholder := placeholder_targets(ensemble, templates, X)):
-        y, classes = placeholder
-    data = read_data(X, y, *rest, classify=classify, classes=classes, whom=owner)
-    if classes is None and data.task == "multiclass":
-        data = data.with_classes(declared_classes(templates, data.labels))
-    return data.weighted_by_class(getattr(ensemble, "class_weight", None))
-
-
-def _check_same_problem(ensemble: BaseEnsemble, data: Data) -> None:
-    data.inputs.check_features(ensemble, reset=False)
-    if (data.task, data.n_outputs) != (ensemble._task, ensemble._n_outputs):
-        raise ValueError(
-            f"y is a {data.task} target with {data.n_outputs} outputs, but the members were "
-            f"trained on a {ensemble._task} one with {ensemble._n_outputs}. Fit a new ensemble."
-        )
-
-
-def _check_warm_start(ensemble: BaseEnsemble, templates: list[Template], data: Data) -> None:
-    """Check that a warm start can keep the fitted members."""
-    _check_same_problem(ensemble, data)
-    names = [template.name for template in templates]
-    if names[: len(ensemble._names)] != ensemble._names:
-        raise ValueError(
-            f"With warm_start=True the {len(ensemble._names)} fitted members must stay, but "
-            f"n_estimators={ensemble.n_estimators} or the list in estimator leaves some out. Add "
-            "members, or set warm_start=False."
-        )
-    if names == ensemble._names:
-        warn(
-            f"With warm_start=True and n_estimators still {len(names)}, fit adds no member. "
-            "Raise n_estimators, or call partial_fit to train the members further."
-        )
-
-
-def _record_fallback(ensemble: BaseEnsemble, fit: FitContext) -> None:
-    """Set `vectorized_` and `fallback_reason_`."""
-    reasons = [result.fallback_reason for _, result in fit.trainer.results]
-    if not reasons:
-        reasons = ["no member was trained" if fit.earlier is None else fit.earlier.fallback_reason_]
-    ensemble.fallback_reason_ = "; ".join(dict.fromkeys(filter(None, reasons))) or None
-    ensemble.vectorized_ = ensemble.fallback_reason_ is None

@@ -16,10 +16,11 @@ from skens._utils._typing import ArrayLike, InputLike
 from skens._utils._warnings import warn
 from skens.combine._scoring import Scoring, check_scoring, scoring_or_default
 from skens.ensemble._aggregation import Aggregation, WeightedMean
-from skens.ensemble._base import BaseEnsemble, FitArguments, no_parameter
+from skens.ensemble._base import BaseEnsemble, no_parameter
 from skens.ensemble._conformal import calibrate
 from skens.ensemble._context import FitContext
 from skens.ensemble._docs import SEARCH_PARTS
+from skens.ensemble._fit_steps import FitArguments
 from skens.ensemble._folds import CVLike, search_folds
 from skens.ensemble._held_out import of_folds
 from skens.ensemble._leaderboard import mean_score
