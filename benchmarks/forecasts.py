@@ -85,7 +85,7 @@ def ranked_probability_score(proba, y):
 def ordinal(options):
     """Three nets on a third of the rows each: with all classes, half as many, and two."""
     index = read_index(options.data)
-    names = ["Full-scale member", "Arithmetic", "Geometric", "Barycenter"]
+    names = ["Full-scale member", "Arithmetic", "Geometric", "Barycenter", "Barycenter, 50 steps"]
     header("Dataset", "Classes", *names, *(f"Tuned {name.lower()}" for name in names[1:]))
     for name in index.index[index.task == "ordinal"]:
         found = []
@@ -115,6 +115,7 @@ def ordinal(options):
                     ArithmeticCombiner(cost=groups, **shared),
                     GeometricCombiner(cost=groups, **shared),
                     WassersteinCombiner(cost=costs, **shared),
+                    WassersteinCombiner(cost=costs, max_iter=50, **shared),
                 ):
                     predictions.append(combiner.fit(held, y_held).predict_proba(table))
             found.append([ranked_probability_score(each, y_test) for each in predictions])
