@@ -153,7 +153,7 @@ def find_decoding(combiner: BaseEstimator, X: Any, y_true: Targets | None) -> De
             "negative and the positive one in classes=, or leave input_type out."
         )
     table = as_table(X, combiner)
-    _layout.check_no_id_column(table.names)
+    table.check_no_id_column()
     if classes is None and len(known) == 2:
         _check_named_class(table.names or [], *known)
     if y_true is not None and len(y_true.values) == len(table.values):

@@ -10,7 +10,6 @@ import numpy as np
 from skens._utils._checks import preview
 from skens._utils._quantiles import check_levels, to_levels, to_mean
 from skens._utils._typing import ArrayLike
-from skens.combine._layout import check_no_id_column
 from skens.combine._table import Table
 from skens.transport._arrays import as_float, to_numpy
 
@@ -35,7 +34,7 @@ class ForecastLayout(NamedTuple):
 
 def read_layout(table: Table, levels: ArrayLike | None, n_targets: int) -> ForecastLayout:
     """The layout, from the column names, or else from `levels` or the number of targets."""
-    check_no_id_column(table.names)
+    table.check_no_id_column()
     pairs = None if table.names is None else name_pairs(table.names)
     if pairs is None:
         return _unnamed(table, levels, n_targets)

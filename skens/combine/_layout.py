@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -230,16 +229,6 @@ def adds_up(sample: np.ndarray, share: float = _MIN_SHARE) -> bool:
     totals = _row_totals(sample)
     count = round(float(np.median(totals))) if len(totals) else 0
     return 0 < count < sample.shape[1] and np.mean(np.abs(totals - count) <= SUM_TOLERANCE) > share
-
-
-def check_no_id_column(names: Sequence[Hashable] | None) -> None:
-    """Refuse the usual names of ids and labels, where each column would be read as a member."""
-    # A member's own file may well name its predictions "target".
-    usual = re.compile(r"(.*__)?((row_?)?id|index|unnamed: \d+|k?fold)|target", re.IGNORECASE)
-    flat = ["__".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in names or ()]
-    odd = np.array([bool(usual.fullmatch(name.strip("_ "))) for name in flat])
-    if odd.any() and not odd.all():
-        raise non_prediction_error(odd, names)
 
 
 def non_prediction_error(extra: np.ndarray, names: Sequence[Hashable] | None) -> ValueError:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array
@@ -14,7 +14,13 @@ from sklearn.utils.validation import check_array
 from skens._utils._checks import preview
 from skens._utils._typing import Array, Device
 from skens._utils._warnings import warn
-from skens.combine._layout import LAYOUT_HINT, SUM_TOLERANCE, percent_hint, title
+from skens.combine._layout import (
+    LAYOUT_HINT,
+    SUM_TOLERANCE,
+    non_prediction_error,
+    percent_hint,
+    title,
+)
 from skens.costs._names import check_no_empty_column, file_hint, is_frame, not_numeric
 from skens.transport._arrays import as_float, as_type, backend_of, to_numpy, to_one_type, to_tensor
 from skens.transport._inputs import as_numbers
@@ -31,6 +37,8 @@ _MAX_SCORE = 1 + 1e-6
 _SAMPLE_ROWS = 1000  # enough to tell the layout; every row is then checked against it
 _SAMPLE_VALUES = 2**20
 _USUAL_MEMBERS = 20
+# "member__target" is left out, since a member's own file may name its predictions so.
+_NOT_A_MEMBER = re.compile(r"(.*__)?((row_?)?id|index|unnamed: \d+|k?fold)|target", re.IGNORECASE)
 _FLOATS = (np.float64, np.float32, np.float16)
 
 
@@ -63,6 +71,13 @@ class Table(NamedTuple):
                 row, column = np.argwhere(invalid)[0]
                 where = f"row {start + row}, column {column} of X"
                 raise _range_error(float(chunk[row, column]), where, whom)
+
+    def check_no_id_column(self) -> None:
+        """Refuse the usual names of ids and labels, where each column would be read as a member."""
+        names = [str(name).strip("_ ") for name in self.flat_names or ()]
+        odd = np.array([bool(_NOT_A_MEMBER.fullmatch(name)) for name in names])
+        if odd.any() and not odd.all():
+            raise non_prediction_error(odd, self.names)
 
     def warn_if_members_first(self) -> None:
         """Warn if a 3-D table has few rows and many members, as if those axes were swapped."""
@@ -112,7 +127,7 @@ def as_table(X: Any, estimator: BaseEstimator) -> Table:
         )
     if is_frame(X) and not X.shape[1]:
         raise ValueError(f"X has no columns. Give the members' predictions.{file_hint(X)}")
-    if isinstance(X, pd.DataFrame):
+    if is_frame(X):
         check_no_empty_column("X", X)
     if isinstance(X, np.ma.MaskedArray):
         X = np.where(np.ma.getmaskarray(X), np.nan, X.data)

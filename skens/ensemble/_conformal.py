@@ -109,10 +109,9 @@ def calibrate(ensemble: BaseEstimator, data: Data, held_out: list[HeldOut]) -> d
     usable = pools_predictions(ensemble) and _has_plain_combiner(ensemble) and not ensemble._unmet
     if data.inputs.is_stream or not usable:
         return None
+    # One member's vote on its own held-out rows says nothing about the vote of all members.
     if not held_out and not isinstance(members.combiner, MajorityCombiner):
-        held_out = _held_out.of_members(
-            members, data
-        )  # a vote of one says nothing of a vote of all
+        held_out = _held_out.of_members(members, data)
     if not held_out or not len(rows := _held_out.sample_rows(members, held_out, data)):
         return None
     each, y = _held_out.predict_held_out(members, held_out, data, rows), data.y[rows]
