@@ -108,6 +108,16 @@ def arguments(description, **extra):
     return parser.parse_args()
 
 
+def run_parts(description, *parts):
+    """Run the functions that `--only` names, or all, on one torch thread."""
+    by_name = {part.__name__: part for part in parts}
+    options = arguments(description, only={"nargs": "*", "default": by_name, "choices": by_name})
+    torch.set_num_threads(1)
+    describe_machine()
+    for name in options.only:
+        by_name[name](options)
+
+
 def load_letter(folder):
     """UCI Letter Recognition (Frey and Slate, 1991), as train and test pairs of the usual split."""
     with np.load(folder / "letter" / "letter.npz") as stored:

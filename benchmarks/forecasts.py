@@ -6,10 +6,9 @@ import warnings
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.model_selection import train_test_split
 
-from benchmarks.common import arguments, describe_machine, header, row
+from benchmarks.common import header, row, run_parts
 from benchmarks.table_data import read_index, split
 from skens import (
     ArithmeticCombiner,
@@ -122,15 +121,6 @@ def ordinal(options):
         row(name, len(classes), *(f"{score:.3f}" for score in np.mean(found, axis=0)))
 
 
-def main():
-    parts = {part.__name__: part for part in (flusight, speed, ordinal)}
-    options = arguments(__doc__, only={"nargs": "*", "default": parts, "choices": parts})
-    torch.set_num_threads(1)
-    describe_machine()
-    warnings.simplefilter("ignore", UserWarning)
-    for name in options.only:
-        parts[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore", UserWarning)
+    run_parts(__doc__, flusight, speed, ordinal)

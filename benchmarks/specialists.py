@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.datasets import load_digits
 from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
@@ -14,7 +13,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.common import arguments, describe_machine, header, load_letter, row
+from benchmarks.common import header, load_letter, row, run_parts
 from benchmarks.table_data import error, split
 from skens import ArithmeticCombiner, GeometricCombiner, NetClassifier, WassersteinCombiner
 from skens.nets import TableEncoder
@@ -143,15 +142,6 @@ def selection(options):
         row(name, *cells)
 
 
-def main():
-    parts = {part.__name__: part for part in (specialists, selection)}
-    options = arguments(__doc__, only={"nargs": "*", "default": parts, "choices": parts})
-    torch.set_num_threads(1)
-    describe_machine()
-    warnings.simplefilter("ignore", UserWarning)
-    for name in options.only:
-        parts[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore", UserWarning)
+    run_parts(__doc__, specialists, selection)
